@@ -1,0 +1,116 @@
+"""Privacy events: immutable descriptions of the noise that was drawn. Ledgers store them, so their
+meaning never changes.
+
+Every scale is relative to the sensitivity under the adjacency that the event is charged with. The doubling
+that replacing a user brings is applied by whoever emits the event, never by an accountant.
+"""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fedpriv.core.errors import InputError
+
+
+def _settle(event: object, **limits: float) -> None:
+    """Check that each named field is in (0, limit], and store it as a float.
+
+    dp-accounting gives ε = 0 for a NaN multiplier and drops events after an integer one.
+    """
+    for name, limit in limits.items():
+        value = getattr(event, name)
+        if isinstance(value, bool) or not (0 < value <= limit and math.isfinite(value)):
+            raise InputError(f"{name}={value} is out of range for a {type(event).__name__} event.")
+        object.__setattr__(event, name, float(value))
+
+
+def _count(event: object, *names: str) -> None:
+    for name in names:
+        value = getattr(event, name)
+        if type(value) is not int or value < 1:
+            raise InputError(
+                f"{name}={value} must be a whole number above 0 in a {type(event).__name__} event."
+            )
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    noise_multiplier: float
+    """Noise std ÷ L2 sensitivity."""
+
+    def __post_init__(self) -> None:
+        _settle(self, noise_multiplier=math.inf)
+
+
+@dataclass(frozen=True)
+class PoissonSampled:
+    """`event` on a secret sample: one independent coin per unit. Add/remove adjacency."""
+
+    rate: float
+    event: "Event"
+
+    def __post_init__(self) -> None:
+        _settle(self, rate=1.0)
+
+
+@dataclass(frozen=True)
+class FixedSampled:
+    """`event` on a secret sample of `cohort` out of `population`, without replacement. Replace adjacency."""
+
+    population: int
+    cohort: int
+    event: "Event"
+
+    def __post_init__(self) -> None:
+        _count(self, "population", "cohort")
+        if self.cohort > self.population:
+            raise InputError(f"A cohort of {self.cohort} cannot be drawn from {self.population}.")
+
+
+@dataclass(frozen=True)
+class Repeated:
+    count: int
+    event: "Event"
+
+    def __post_init__(self) -> None:
+        _count(self, "count")
+
+
+Event = Gaussian | PoissonSampled | FixedSampled | Repeated
+
+_KINDS: dict[str, Any] = {
+    "gaussian": Gaussian,
+    "poisson_sampled": PoissonSampled,
+    "fixed_sampled": FixedSampled,
+    "repeated": Repeated,
+}
+_NAMES = {cls: name for name, cls in _KINDS.items()}
+
+
+def to_json(event: Event) -> str:
+    return json.dumps(_to_plain(event), sort_keys=True)
+
+
+def from_json(text: str) -> Event:
+    try:
+        return _from_plain(json.loads(text))
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError, RecursionError):
+        raise InputError(
+            f"The privacy event {text[:200]!r} is damaged, or comes from a newer fedpriv: upgrade to read it."
+        ) from None
+
+
+def _to_plain(event: Event) -> dict[str, Any]:
+    plain = {field.name: getattr(event, field.name) for field in dataclasses.fields(event)}
+    if "event" in plain:
+        plain["event"] = _to_plain(plain["event"])
+    return {"kind": _NAMES[type(event)], **plain}
+
+
+def _from_plain(plain: dict[str, Any]) -> Event:
+    kind = _KINDS[plain.pop("kind")]
+    if "event" in plain:
+        plain["event"] = _from_plain(plain["event"])
+    return kind(**plain)

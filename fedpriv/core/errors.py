@@ -1,0 +1,17 @@
+"""The errors that reach users as a short message and an exit status."""
+
+
+class FedprivError(Exception):
+    """An expected failure. Its text names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class InputError(FedprivError, ValueError):
+    """A bad setting or a bad input file, found before anything is spent."""
+
+    exit_status = 2
+
+
+class RunError(FedprivError, RuntimeError):
+    """A run that started and could not go on. Its committed rounds are intact."""

@@ -1,0 +1,133 @@
+"""What every data source provides: clients' examples, a held-out set and the task."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedpriv.core.randomness import PublicStream
+from fedpriv.core.task import TaskSpec
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: np.ndarray
+    """[n, ...]: float32 features, or int64 ids."""
+    y: np.ndarray
+    """[n, ...]: int64 classes or tokens, or float32 targets."""
+    owners: np.ndarray | None = None
+    """[n] int64, where held-out examples belong to natural users: which of them holds each."""
+
+
+@dataclass(frozen=True)
+class ClientBlock:
+    """The examples of K clients, without a copy: client k owns `x[rows[starts[k] : starts[k] + sizes[k]]]`.
+
+    `x` and `y` may hold other clients' examples too, and may be read-only.
+    """
+
+    clients: np.ndarray
+    sizes: np.ndarray
+    rows: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+
+class Clients(Protocol):
+    """The training data of clients 0 to `population` − 1. A client may be empty."""
+
+    @property
+    def population(self) -> int: ...
+
+    @property
+    def examples(self) -> int:
+        """Over all clients."""
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray: ...
+
+    def block(self, clients: np.ndarray) -> ClientBlock: ...
+
+    def fingerprint(self) -> str:
+        """Changes when any client's data does."""
+
+
+@dataclass(frozen=True)
+class ArrayClients:
+    """Clients whose examples lie in two arrays: client c owns the rows `order[offsets[c] : offsets[c + 1]]`."""
+
+    x: np.ndarray
+    y: np.ndarray
+    order: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_owners(cls, x: np.ndarray, y: np.ndarray, owners: np.ndarray, population: int) -> "ArrayClients":
+        """`owners[i]` is the client that holds row i, or −1 for nobody."""
+        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        sizes = np.bincount(owners[order], minlength=population)
+        return cls(x, y, order, np.concatenate([[0], np.cumsum(sizes)]))
+
+    @property
+    def population(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def examples(self) -> int:
+        return int(self.offsets[-1])
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        return self.offsets[clients + 1] - self.offsets[clients]
+
+    def block(self, clients: np.ndarray) -> ClientBlock:
+        sizes = self.sizes(clients)
+        shift = np.repeat(self.offsets[clients] - (np.cumsum(sizes) - sizes), sizes)
+        return ClientBlock(clients, sizes, self.order[np.arange(len(shift)) + shift], self.x, self.y)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in (self.x, self.y, self.order, self.offsets):
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    clients: Clients
+    held_out: Examples | None
+    """What the model is scored on. It is treated as public."""
+    task: TaskSpec
+    notes: tuple[str, ...] = ()
+    """What was read and what was dropped, a line each, for the person running the job."""
+    caveats: tuple[str, ...] = ()
+    """What was learnt from private data outside the guarantee, a sentence each, for the privacy statement."""
+    schema: dict[str, Any] | None = field(default=None, repr=False)
+    """JSON that turns new rows into this task's inputs, where the source has any preprocessing."""
+
+
+class Partition(Protocol):
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        """The client that holds each example."""
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """The settings from outside the `data` group that shape a federation."""
+
+    population: int | None
+    """The `client` setting. `None`: every natural user, or 1,000 clients where there are none."""
+    partition: Partition
+    validation: float | None
+    """If set, this share of the training data is held out for scoring, and the test set is left alone."""
+    stream: PublicStream
+
+
+class Source(Protocol):
+    """A part of the `data` group."""
+
+    def load(self, request: DataRequest) -> FederatedData: ...
