@@ -131,3 +131,10 @@ class Source(Protocol):
     """A part of the `data` group."""
 
     def load(self, request: DataRequest) -> FederatedData: ...
+
+    def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
+        """Everything at the source's path as one party's examples, prepared by a run's `schema`.
+
+        A device reads its own data this way, and a trained model its new rows (`labelled=False`: `y` is empty).
+        Nothing is inferred from these rows.
+        """
