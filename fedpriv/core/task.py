@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+PADDING = 0
+"""The input id that fills a token sequence out to its length, on the right."""
+NO_TARGET = -100
+"""The next-token target of a position that is not scored, as in PyTorch's `ignore_index`."""
+
 
 @dataclass(frozen=True)
 class TaskSpec:
@@ -14,3 +19,7 @@ class TaskSpec:
     outputs: int
     """Classes, regression targets or vocabulary size."""
     class_names: tuple[str, ...] = ()
+    vocabulary: int = 0
+    """The number of input ids. 0 where the inputs are float features."""
+    sequence: bool = False
+    """Whether the ids are a text's tokens, filled out with `PADDING`, and not one id for each column."""

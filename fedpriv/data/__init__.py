@@ -21,6 +21,7 @@ SOURCES: Registry[Source] = Registry(
 PARTITIONS: Registry[Partition] = Registry(
     "partition",
     {
+        "auto": "fedpriv.data.partitions:Auto",
         "dirichlet": "fedpriv.data.partitions:Dirichlet",
         "shards": "fedpriv.data.partitions:Shards",
         "quantity": "fedpriv.data.partitions:Quantity",

@@ -1,0 +1,2 @@
+# A linear model on a text's token counts.
+name: bag

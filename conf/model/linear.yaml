@@ -1,0 +1,2 @@
+# Logistic or linear regression, starting from zero.
+name: linear

@@ -1,0 +1,5 @@
+# An LSTM over characters or words.
+name: lstm
+embedding: 16  # numbers for each token
+width: 64  # size of the state
+depth: 1  # stacked layers

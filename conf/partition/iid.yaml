@@ -1,0 +1,2 @@
+# Equal shares, at random.
+name: iid

@@ -1,0 +1,2 @@
+# A client for each of the data's own users. Refused where the data has none.
+name: natural

@@ -1,0 +1,116 @@
+"""Ways to deal pooled examples out to clients. Each gives every example to exactly one client."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.core.checks import between, positive, require
+from fedpriv.core.errors import InputError
+from fedpriv.core.randomness import PublicStream
+
+
+@dataclass(frozen=True)
+class Dirichlet:
+    """Label skew (Yurochkin et al. 2019): each class is split over the clients in Dirichlet(alpha) shares.
+
+    Sizes are uneven, and a client may be left empty.
+    """
+
+    alpha: float = 0.5
+
+    def __post_init__(self) -> None:
+        positive("partition.alpha", self.alpha)
+
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        _check_enough(labels, population)
+        rng = stream.generator()
+        counts = np.unique(labels, return_counts=True)[1]
+        owners = np.empty(len(labels), np.int64)
+        owners[_sorted_by_label(labels, rng)] = np.concatenate(
+            [_uneven_owners(count, population, self.alpha, rng) for count in counts]
+        )
+        return owners
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Label shards (McMahan et al. 2017): sort by label, cut into equal shards, and deal those at random."""
+
+    shards_per_client: int = 2
+
+    def __post_init__(self) -> None:
+        between("partition.shards_per_client", self.shards_per_client, 1)
+
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        _check_enough(labels, population)
+        shards = population * self.shards_per_client
+        require(
+            shards <= len(labels),
+            f"{len(labels):,} examples cannot be cut into {shards:,} shards: "
+            "lower client or partition.shards_per_client.",
+        )
+        rng = stream.generator()
+        holders = rng.permutation(shards) % population
+        owners = np.empty(len(labels), np.int64)
+        owners[_sorted_by_label(labels, rng)] = holders[np.arange(len(labels)) * shards // len(labels)]
+        return owners
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """Quantity skew: one example each, and the rest in Dirichlet(alpha) shares whatever their labels."""
+
+    alpha: float = 0.5
+
+    def __post_init__(self) -> None:
+        positive("partition.alpha", self.alpha)
+
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        _check_enough(labels, population)
+        rng = stream.generator()
+        rest = _uneven_owners(len(labels) - population, population, self.alpha, rng)
+        return rng.permutation(np.concatenate([np.arange(population), rest]))
+
+
+@dataclass(frozen=True)
+class Iid:
+    """Equal shares, at random."""
+
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        _check_enough(labels, population)
+        return stream.generator().permutation(len(labels)) % population
+
+
+@dataclass(frozen=True)
+class Natural:
+    """A client for each of the data's own users. Only data without users ever reaches `assign`."""
+
+    def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
+        raise InputError(
+            "partition=natural needs users, and this data names none: "
+            "set data.user, or choose partition=dirichlet, shards, quantity or iid."
+        )
+
+
+@dataclass(frozen=True)
+class Auto(Dirichlet):
+    """`Natural` where the data has users, and `Dirichlet` where it has none."""
+
+
+def _check_enough(labels: np.ndarray, population: int) -> None:
+    require(
+        population <= len(labels),
+        f"client={population} is more than the {len(labels):,} training examples: "
+        "lower it, or use data=synthetic, which makes data for any number of clients.",
+    )
+
+
+def _sorted_by_label(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Row numbers by label, and at random within a label."""
+    shuffled = rng.permutation(len(labels))
+    return shuffled[np.argsort(labels[shuffled], kind="stable")]
+
+
+def _uneven_owners(count: int, population: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    shares = rng.dirichlet(np.full(population, min(alpha, 1e12)))  # a far larger alpha overflows
+    return np.repeat(np.arange(population), rng.multinomial(count, shares / shares.sum()))

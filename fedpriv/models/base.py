@@ -1,0 +1,58 @@
+"""What a part of the `model` group provides, and the checks that it fits a task."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from fedpriv.core.checks import require
+from fedpriv.core.task import TaskSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class ModelSpec(Protocol):
+    def build(self, task: TaskSpec) -> "nn.Module":
+        """A new network, initialised from torch's global generator, which the caller seeds."""
+
+
+def is_text(task: TaskSpec) -> bool:
+    return task.sequence or task.kind == "next_token"
+
+
+def token_count(task: TaskSpec) -> int:
+    """The number of input ids. A next-token task that does not say reads the tokens it predicts."""
+    return task.vocabulary or task.outputs
+
+
+def require_features(name: str, task: TaskSpec) -> None:
+    _require_fit(name, not (is_text(task) or task.vocabulary), "float features", task)
+
+
+def require_images(name: str, task: TaskSpec, smallest: int) -> None:
+    require_features(name, task)
+    fits = len(task.input_shape) == 3 and min(task.input_shape[1:]) >= smallest
+    _require_fit(name, fits, f"images of channels × height × width, at least {smallest} pixels a side", task)
+
+
+def require_text(name: str, task: TaskSpec) -> None:
+    _require_fit(name, is_text(task), "token sequences", task)
+
+
+def require_labelled_text(name: str, task: TaskSpec) -> None:
+    _require_fit(name, task.sequence and task.kind != "next_token", "texts with one label each", task)
+
+
+def require_id_columns(name: str, task: TaskSpec) -> None:
+    fits = task.vocabulary > 0 and not is_text(task)
+    _require_fit(name, fits, "columns of ids (data=table data.encoding=ids)", task)
+
+
+def _require_fit(name: str, fits: bool, needs: str, task: TaskSpec) -> None:
+    if task.kind == "next_token":
+        has, remedy = "text for next-token prediction", "lstm or transformer"
+    elif task.sequence:
+        has, remedy = "labelled text", "bag, lstm or transformer"
+    elif task.vocabulary:
+        has, remedy = "columns of ids", "recommender"
+    else:
+        has, remedy = f"float features of size {'×'.join(map(str, task.input_shape))}", "linear or mlp"
+    require(fits, f"model={name} needs {needs}, and this data is {has}: choose model={remedy}.")

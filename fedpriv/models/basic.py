@@ -1,0 +1,81 @@
+"""Small networks on float features, as plain sequences of stock layers that the fast trainers recognise."""
+
+import math
+from dataclasses import dataclass
+
+from torch import nn
+
+from fedpriv.core.checks import between, one_of
+from fedpriv.core.task import TaskSpec
+from fedpriv.models.base import require_features, require_images
+
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_CNN_MAP_SIDE = 14
+"""The first convolution's stride brings any image to about this many pixels a side."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Logistic or linear regression, starting from zero."""
+
+    def build(self, task: TaskSpec) -> nn.Module:
+        require_features("linear", task)
+        layer = nn.Linear(math.prod(task.input_shape), task.outputs)
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
+        return nn.Sequential(nn.Flatten(), layer)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int = 128
+    depth: int = 1
+    activation: str = "tanh"
+
+    def __post_init__(self) -> None:
+        between("model.width", self.width, 1, 16_384)
+        between("model.depth", self.depth, 1, 64)
+        one_of("model.activation", self.activation, _ACTIVATIONS)
+
+    def build(self, task: TaskSpec) -> nn.Module:
+        require_features("mlp", task)
+        layers: list[nn.Module] = [nn.Flatten()]
+        for inputs in [math.prod(task.input_shape)] + [self.width] * (self.depth - 1):
+            layers += [nn.Linear(inputs, self.width), _ACTIVATIONS[self.activation]()]
+        return nn.Sequential(*layers, nn.Linear(self.width, task.outputs))
+
+
+@dataclass(frozen=True)
+class Cnn:
+    """Two convolutions and two dense layers: 26,010 weights on 28×28 grey images of ten classes."""
+
+    channels: int = 16
+    width: int = 32
+    activation: str = "tanh"
+
+    def __post_init__(self) -> None:
+        between("model.channels", self.channels, 1, 1024)
+        between("model.width", self.width, 1, 16_384)
+        one_of("model.activation", self.activation, _ACTIVATIONS)
+
+    def build(self, task: TaskSpec) -> nn.Module:
+        require_images("cnn", task, smallest=7)
+        colours, *sides = task.input_shape
+        stride = max(1, round(min(sides) / _CNN_MAP_SIDE))
+        kernel = 4 * stride if stride > 1 else 5
+        padding = (kernel - stride) // 2
+        first_map = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        last_map = [(side - 5) // 2 for side in first_map]
+        activation = _ACTIVATIONS[self.activation]
+        return nn.Sequential(
+            nn.Conv2d(colours, self.channels, kernel, stride, padding),
+            activation(),
+            nn.MaxPool2d(2, 1),
+            nn.Conv2d(self.channels, 2 * self.channels, 4, 2),
+            activation(),
+            nn.MaxPool2d(2, 1),
+            nn.Flatten(),
+            nn.Linear(2 * self.channels * math.prod(last_map), self.width),
+            activation(),
+            nn.Linear(self.width, task.outputs),
+        )

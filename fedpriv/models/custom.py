@@ -1,0 +1,87 @@
+"""The user's own network, named by its import path."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
+from fedpriv.core.task import TaskSpec
+from fedpriv.models.base import is_text
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Custom:
+    """`target` is a class or a function. It is called with `arguments`, and with `task` if it takes one."""
+
+    target: str | None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.target, str) and bool(self.target),
+            "model=custom needs the import path of your class or function: set model._target_=my_module.MyNet.",
+        )
+
+    def build(self, task: TaskSpec) -> "nn.Module":
+        from torch import nn
+
+        factory = self._factory()
+        try:
+            offered = {"task": task} if "task" in inspect.signature(factory).parameters else {}
+            model = factory(**(offered | dict(self.arguments)))
+        except Exception as error:
+            raise InputError(
+                f"model._target_={self.target} could not be built ({type(error).__name__}: {error}): "
+                "give its arguments as +model.NAME=VALUE."
+            ) from error
+        require(
+            isinstance(model, nn.Module),
+            f"model._target_={self.target} made a {type(model).__name__}: it must return a torch.nn.Module.",
+        )
+        check_fit(model, task)
+        return model
+
+    def _factory(self) -> Callable[..., Any]:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # `python -m` looks there, and the `fedpriv` script should too
+        try:
+            return pkgutil.resolve_name(str(self.target))
+        except Exception as error:
+            raise InputError(
+                f"model._target_={self.target} could not be imported ({type(error).__name__}: {error}): "
+                "give module.Name, with the module installed or in the current folder."
+            ) from error
+
+
+def check_fit(model: "nn.Module", task: TaskSpec) -> None:
+    """Refuse a model that cannot take the task's inputs, or whose outputs do not suit the task's own loss."""
+    import torch
+
+    from fedpriv.models.tasks import predict
+
+    x = torch.ones(2, *task.input_shape, dtype=torch.int64 if task.vocabulary or is_text(task) else None)
+    try:
+        shape = tuple(predict(model, x, "cpu").shape)
+    except Exception as error:
+        raise InputError(
+            f"The model fails on a batch of shape {list(x.shape)} ({type(error).__name__}: {error}): "
+            "make it take this data's inputs and return one tensor."
+        ) from error
+    wanted = (2, *(task.input_shape if task.kind == "next_token" else ()), task.outputs)
+    if task.kind == "regression":
+        fits = shape == wanted or (*shape, 1) == wanted
+    else:
+        fits = shape[:-1] == wanted[:-1] and shape[-1] >= task.outputs
+    require(
+        fits,
+        f"The model returns shape {list(shape)} for 2 examples, and this task needs {list(wanted)}: "
+        f"give its last layer {task.outputs} outputs.",
+    )

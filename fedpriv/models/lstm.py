@@ -1,0 +1,66 @@
+"""An LSTM over characters or words, for next-token prediction or one label a text."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedpriv.core.checks import between
+from fedpriv.core.task import PADDING, TaskSpec
+from fedpriv.models.base import require_text, token_count
+
+
+@dataclass(frozen=True)
+class Lstm:
+    embedding: int = 16
+    width: int = 64
+    depth: int = 1
+
+    def __post_init__(self) -> None:
+        between("model.embedding", self.embedding, 1, 4096)
+        between("model.width", self.width, 1, 4096)
+        between("model.depth", self.depth, 1, 16)
+
+    def build(self, task: TaskSpec) -> nn.Module:
+        require_text("lstm", task)
+        return LstmNetwork(self, task)
+
+
+class LstmLayer(nn.Module):
+    """`nn.LSTM` written with `nn.Linear`, since its fused kernel works with neither Opacus nor vmap."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.from_input = nn.Linear(inputs, 4 * width)
+        self.from_state = nn.Linear(width, 4 * width, bias=False)
+        nn.init.ones_(self.from_input.bias[width : 2 * width])  # the forget gate starts open
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        state = cell = sequence.new_zeros(len(sequence), self.from_state.in_features)
+        states = []
+        for step in self.from_input(sequence).unbind(1):
+            write, keep, candidate, show = (step + self.from_state(state)).chunk(4, dim=1)
+            cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+            state = show.sigmoid() * cell.tanh()
+            states.append(state)
+        return torch.stack(states, dim=1)
+
+
+class LstmNetwork(nn.Module):
+    def __init__(self, spec: Lstm, task: TaskSpec) -> None:
+        super().__init__()
+        self.every_position = task.kind == "next_token"
+        self.embedding = nn.Embedding(token_count(task), spec.embedding)
+        inputs = [spec.embedding] + [spec.width] * (spec.depth - 1)
+        self.layers = nn.Sequential(*(LstmLayer(size, spec.width) for size in inputs))
+        self.head = nn.Linear(spec.width, task.outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        states = self.layers(self.embedding(ids))
+        return self.head(states if self.every_position else mean_over_tokens(states, ids))
+
+
+def mean_over_tokens(states: Tensor, ids: Tensor) -> Tensor:
+    """[B, T, n] → [B, n], leaving out the padding."""
+    present = (ids != PADDING).unsqueeze(2).to(states.dtype)
+    return (states * present).sum(1) / present.sum(1).clamp(min=1)

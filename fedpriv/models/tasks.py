@@ -1,0 +1,175 @@
+"""The loss that trains each kind of task, and the scores that judge it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpriv.core.checks import require
+from fedpriv.core.task import TaskSpec
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Model outputs [B, ...] and targets [B, ...] → the loss of each example, [B]."""
+Metric = Callable[[Tensor, Tensor], float | Tensor]
+"""The outputs and targets of the whole held-out set → one number."""
+Device = torch.device | str
+
+_BATCH_VALUES = 2**18
+"""Input values in a batch. A token counts as `_TOKEN_VALUES`, for the activations it gives rise to."""
+_TOKEN_VALUES = 32
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Labelled(Protocol):
+    @property
+    def x(self) -> np.ndarray: ...
+
+    @property
+    def y(self) -> np.ndarray: ...
+
+
+def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(outputs, targets, reduction="none")
+
+
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean over an example's targets."""
+    errors = (outputs - targets.reshape(outputs.shape)).square()
+    return errors if errors.dim() == 1 else errors.flatten(1).mean(1)
+
+
+def next_token_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy over an example's positions, leaving out those with a negative target."""
+    scored = targets >= 0
+    log_chances = outputs.log_softmax(-1).gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    return -torch.where(scored, log_chances, 0.0).sum(-1) / scored.sum(-1).clamp(min=1)
+
+
+def loss_for(task: TaskSpec) -> Loss:
+    losses = {"classification": cross_entropy, "regression": squared_error, "next_token": next_token_loss}
+    return losses[task.kind]
+
+
+def predict(model: nn.Module, x: np.ndarray | Tensor, device: Device) -> Tensor:
+    """The model's raw outputs, on the CPU. The model is moved to `device`."""
+    with _evaluating(model, device):
+        return torch.cat([model(_tensor(x[rows], device)).cpu() for rows in _batches(x)])
+
+
+def evaluate(
+    model: nn.Module,
+    examples: Labelled,
+    task: TaskSpec,
+    device: Device,
+    loss: Loss | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+) -> dict[str, float]:
+    """`loss`, the scores that suit the task, and the caller's `metrics`.
+
+    Every value is finite: a score that is undefined is left out, and a diverged loss is the largest float32.
+    """
+    require(len(examples.y) > 0, "There is nothing to score: give examples with labels.")
+    loss = loss or loss_for(task)
+    if task.kind == "next_token":
+        scores = _next_token_scores(model, examples, device, loss)
+    if task.kind != "next_token" or metrics:
+        outputs, targets = predict(model, examples.x, device), _tensor(examples.y, "cpu")
+    with torch.no_grad():
+        if task.kind != "next_token":
+            scores = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
+        if task.kind == "classification":
+            scores |= _class_scores(outputs, targets, task.outputs)
+        if task.kind == "regression" and outputs.numel() == targets.numel():
+            scores["rmse"] = float(squared_error(outputs.double(), targets).mean().sqrt())
+        scores |= {name: float(metric(outputs, targets)) for name, metric in (metrics or {}).items()}
+    return {"loss": _LARGEST} | {name: value for name, value in scores.items() if math.isfinite(value)}
+
+
+def class_accuracies(
+    model: nn.Module, examples: Labelled, task: TaskSpec, device: Device
+) -> list[float | None]:
+    """The share of each class that is predicted right, or `None` without examples. Empty for other tasks."""
+    if task.kind != "classification":
+        return []
+    logits = _class_logits(predict(model, examples.x, device))
+    return _recalls(logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs)
+
+
+@contextmanager
+def _evaluating(model: nn.Module, device: Device) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.to(device).eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _tensor(values: np.ndarray | Tensor, device: Device) -> Tensor:
+    """Always a copy, since arrays may be read-only and a model may work in place."""
+    return (values.clone() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(device)
+
+
+def _batches(x: np.ndarray | Tensor) -> Iterator[slice]:
+    values = math.prod(x.shape[1:]) * (1 if "float" in str(x.dtype) else _TOKEN_VALUES)
+    size = max(1, _BATCH_VALUES // max(values, 1))
+    return (slice(start, start + size) for start in range(0, max(len(x), 1), size))
+
+
+def _class_logits(outputs: Tensor) -> Tensor:
+    """[n, classes]. A single output is the logit of the second of two classes."""
+    logits = outputs.reshape(len(outputs), -1)
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def _recalls(predicted: np.ndarray, y: np.ndarray, classes: int) -> list[float | None]:
+    totals, hits = np.bincount(y, minlength=classes), np.bincount(y[predicted == y], minlength=classes)
+    return [float(hit / total) if total else None for hit, total in zip(hits[:classes], totals, strict=False)]
+
+
+def _class_scores(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
+    if targets.numel() != len(targets):
+        return {}
+    logits, y = _class_logits(outputs), targets.reshape(-1).long().numpy()
+    predicted = logits.argmax(1).numpy()
+    recalls = _recalls(predicted, y, classes)
+    seen = [recall for recall in recalls if recall is not None]
+    scores = {"accuracy": float(np.mean(predicted == y)), "balanced_accuracy": float(np.mean(seen))}
+    if classes == 2 and recalls[1] is not None:
+        scores["recall"] = recalls[1]
+        if recalls[0] is not None:
+            scores["auc"] = _auc((logits[:, 1] - logits[:, 0]).double().numpy(), y == 1)
+    return scores
+
+
+def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
+    """The chance that a positive example outranks a negative one, a tie counting half."""
+    negatives = np.sort(margins[~positive])
+    below = np.searchsorted(negatives, margins[positive], "left")
+    not_above = np.searchsorted(negatives, margins[positive], "right")
+    return float(np.mean(below + not_above) / (2 * len(negatives)))
+
+
+def _next_token_scores(model: nn.Module, examples: Labelled, device: Device, loss: Loss) -> dict[str, float]:
+    """Summed a batch at a time, since the outputs of a whole set can be too large to hold."""
+    totals = torch.zeros(4, dtype=torch.float64)
+    with _evaluating(model, device):
+        for rows in _batches(examples.x):
+            outputs, targets = model(_tensor(examples.x[rows], device)), _tensor(examples.y[rows], device)
+            tokens, entropies = (targets >= 0).sum(-1), next_token_loss(outputs, targets)
+            losses = entropies if loss is next_token_loss else loss(outputs, targets)
+            parts = (losses, entropies * tokens, outputs.argmax(-1) == targets, tokens)
+            totals += torch.stack([part.sum().cpu().double() for part in parts])
+    summed_loss, entropy, hits, count = totals
+    return {
+        "loss": float(summed_loss / len(examples.y)),
+        "accuracy": float(hits / count),
+        "perplexity": float((entropy / count).exp()),
+    }
