@@ -1,0 +1,1 @@
+"""Tables: CSV, TSV, Parquet and xlsx files as clients' examples. Their libraries load on first use."""

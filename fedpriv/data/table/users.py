@@ -1,0 +1,91 @@
+"""Decides which rows belong to the same person.
+
+Splitting one person in two would halve their protection, while merging two people weakens nobody's. So
+spellings that can only be one id are merged, and a row with no id belongs to no user.
+"""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.core.errors import InputError
+from fedpriv.data.table.cells import Cells
+from fedpriv.data.table.grid import matches
+from fedpriv.data.table.layout import TOTAL
+from fedpriv.data.table.words import MISSING, NO_NUMBER, counted, fold, plain_number, shown
+
+_GROUPED = re.compile(r"([1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)([.,]0{1,2})?")
+_EXPONENT = r"\d(?:[.,]\d+)?[eE]\+\d\d"
+_ROUNDED_FROM = 11
+"""Spreadsheets write numbers of 12 digits or more with an exponent, and save only the digits shown."""
+
+
+@dataclass(frozen=True)
+class Users:
+    owners: np.ndarray
+    """For each row, an int64 index into `ids`, or −1 where it has no id."""
+    ids: list[str]
+    """Sorted, so that a user's number depends on neither the order nor the spelling of the rows."""
+    notes: tuple[str, ...]
+
+
+def find_users(cells: Cells, name: str, missing: Collection[str] = ()) -> Users:
+    """The users in the column `name`. `missing` are further markers that mean "no id"."""
+    column = cells.columns[name]
+    spellings: list[str] = column.values.to_pylist()
+    _refuse_rounded(cells, name, spellings)
+    keys = user_keys(spellings)
+    absent = {*MISSING, *NO_NUMBER, *user_keys(list(missing))}
+    ids = sorted(key for key in set(keys) - absent if not TOTAL.fullmatch(key))
+    number = {key: index for index, key in enumerate(ids)}
+    owner = np.array([number.get(key, -1) for key in keys], dtype=np.int64)
+    notes = []
+    known = [(key, text) for key, text in zip(keys, spellings, strict=True) if key in number]
+    if merged := _collisions(known):
+        notes.append(f"Merged {counted(len(merged), 'other spelling')} of user ids, such as {merged[0]}.")
+    if alike := _collisions([(_outline(key), key) for key in ids]):
+        notes.append(
+            f"Check column {name}: {counted(len(alike), 'id')} counted as separate users differ from another only "
+            f"in punctuation, accents or zeros, such as {alike[0]}. If they are one person, write them alike."
+        )
+    return Users(owner[column.codes], ids, tuple(notes))
+
+
+def user_keys(spellings: list[str]) -> list[str]:
+    """One key for each person: `Ann `, `ANN`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03."""
+    folded = [fold(text) for text in spellings]
+    grouped = {
+        text: found[1] for text in folded if not text.isdigit() and (found := _GROUPED.fullmatch(text))
+    }
+    if all(re.fullmatch(r"\d+\.000", text) for text in grouped):  # 7.000 and 8.000 alone are decimals.
+        grouped = {}
+    return [re.sub(r"\D", "", grouped[text]) if text in grouped else plain_number(text) for text in folded]
+
+
+def _refuse_rounded(cells: Cells, name: str, spellings: list[str]) -> None:
+    rounded = matches(cells.columns[name].values, _EXPONENT)
+    for index in np.flatnonzero(rounded):
+        mantissa, exponent = spellings[index].lower().split("e")
+        rounded[index] = int(exponent) >= max(_ROUNDED_FROM, sum(map(str.isdigit, mantissa)))
+    if rounded.any():
+        raise InputError(
+            f"{cells.first(name, rounded)} is a user id that was rounded as a number, so people cannot be told "
+            "apart: export the table again with that column as text."
+        )
+
+
+def _outline(key: str) -> str:
+    if key.isdigit():
+        return key
+    letters = re.sub(r"(?<!\d)0+(?=\d)", "", unicodedata.normalize("NFKD", key))
+    return re.sub(r"[\W_]", "", letters)
+
+
+def _collisions(pairs: list[tuple[str, str]]) -> list[str]:
+    seen: dict[str, str] = {}
+    return [
+        f"{shown(seen[key])} and {shown(text)}" for key, text in pairs if seen.setdefault(key, text) != text
+    ]

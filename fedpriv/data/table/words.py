@@ -1,0 +1,92 @@
+"""When two spellings are the same word, and how words are shown in messages."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+
+MISSING = (
+    "",
+    "?",
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "nat",
+    "null",
+    "<na>",
+    "\\n",
+    "#n/a",
+    "#na",
+    "#null!",
+    "#div/0!",
+)
+MISSING += ("#value!", "#ref!", "#name?", "#num!")
+"""Mean "no value" in any column."""
+NO_NUMBER = ("-", "--", "–", "—", ".", "..", "none", "nil", "unknown", "missing", "inf", "-inf", "+inf")
+NO_NUMBER += ("infinity", "-infinity")
+"""Mean "no value" among numbers, dates and user ids, but may be the name of a category."""
+
+_INVISIBLE = re.compile(
+    "\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+)
+_WRAPPED = re.compile(r"""=?"(.*)"|'(.*)'|'(\d+)""")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)|[+-]?\d([.,]\d+e[+-]?|e[+-])\d{1,2}")
+
+
+def fold(text: str) -> str:
+    """Without differences of letter case, spacing, Unicode form, invisible marks or enclosing quotes."""
+    if not text.isascii():
+        with suppress(UnicodeError):  # UTF-8 that was once opened as Windows-1252
+            text = text.encode("cp1252").decode()
+        text = unicodedata.normalize("NFKC", text).replace("’", "'")
+    if not text.isprintable():
+        text = _INVISIBLE.sub("", text)
+    text = " ".join(text.casefold().split())
+    if text[:1] in "=\"'" and (wrapped := _WRAPPED.fullmatch(text)):
+        return wrapped[wrapped.lastindex or 0].strip()
+    return text
+
+
+def plain_number(text: str) -> str:
+    """One spelling for 7, 007, +7, 7.0 and 7e+00, exact at any length. Other text is unchanged."""
+    if text.isascii() and text.isdigit():
+        return text.lstrip("0") or "0"
+    if not _NUMBER.fullmatch(text):
+        return text
+    digits = format(Decimal(text.replace(",", ".")), "f")
+    digits = digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    return "0" if digits == "-0" else digits
+
+
+def category_key(text: str) -> str:
+    """What a label or a category is matched by. A closing full stop is ignored."""
+    folded = fold(text)
+    return plain_number(folded.removesuffix(".").rstrip() or folded)
+
+
+def column_key(name: object) -> str:
+    """What a column's name is matched by: `User ID`, `user-id` and `user_id` are one name."""
+    return re.sub(r"[ _-]+", "_", fold(str(name))).strip("_")
+
+
+def natural_order(text: str) -> tuple[int, float, list[str], str]:
+    """A sort key: numbers by value, then words, with `x2` before `x10`."""
+    if _NUMBER.fullmatch(text):
+        return 0, float(text.replace(",", ".")), [], text
+    return 1, 0.0, [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)], text
+
+
+def shown(text: str) -> str:
+    """A cell in a message: quoted, short, and without control characters."""
+    return repr(text if len(text) <= 40 else text[:39] + "…")
+
+
+def listed(items: Sequence[object], most: int = 12) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
