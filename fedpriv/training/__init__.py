@@ -1,0 +1,1 @@
+"""Client trainers and server optimisers."""

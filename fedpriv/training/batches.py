@@ -1,0 +1,106 @@
+"""The minibatches of local SGD, for a whole block of clients at once.
+
+A client's order is a hash of the round's public key, its id, the epoch and each example's position. It needs
+no generator, so it costs a few array operations a block and is the same on every engine and in any block.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.core.randomness import PublicStream
+from fedpriv.data.base import ClientBlock
+
+
+@dataclass(frozen=True)
+class Step:
+    """One minibatch for each of the first k clients of a `Schedule`, padded to a common width."""
+
+    rows: np.ndarray
+    """[k, width] rows of the block's arrays. Padding repeats a row of the same client."""
+    keys: np.ndarray
+    """[k, width] int32, a key for each example's dropout masks."""
+    counts: np.ndarray
+    """[k] how many of the rows are real."""
+
+    @property
+    def real(self) -> np.ndarray:
+        return np.arange(self.rows.shape[1]) < self.counts[:, None]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    order: np.ndarray
+    """The block's clients, largest first, so that those still training at any step come first."""
+    steps: list[Step]
+
+
+def largest_first(sizes: np.ndarray) -> np.ndarray:
+    return np.argsort(-sizes, kind="stable")
+
+
+def client_keys(stream: PublicStream, clients: np.ndarray, counter: int) -> np.ndarray:
+    """A uint64 for each client, unrelated to those of other clients and other counters."""
+    base = np.uint64((stream.seed() + counter * 0x9E3779B97F4A7C15) % 2**64)
+    return _mix64(_mix64(clients.astype(np.uint64) ^ np.uint64(stream.seed())) + base)
+
+
+def schedule(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Schedule:
+    order = largest_first(block.sizes)
+    sizes, starts = block.sizes[order], block.starts[order]
+    if not sizes.any():
+        return Schedule(order, [])
+    rows, keys = _shuffled(block, public.child("batches"), epochs)
+    width = min(batch_size, int(sizes[0]))
+    per_epoch = -(-sizes // width)
+
+    # One line for each (step, client) pair, ordered by step.
+    ends = per_epoch * epochs
+    active = np.searchsorted(-ends, -np.arange(ends[0]))
+    firsts = np.cumsum(active) - active
+    step = np.repeat(np.arange(len(active)), active)
+    client = np.arange(len(step)) - firsts[step]
+    epoch, batch = np.divmod(step, per_epoch[client])
+    counts = np.minimum(width, sizes[client] - batch * width)
+    first = epoch * len(block.rows) + starts[client] + batch * width
+    slots = first[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
+    rows, keys = rows[slots], keys[slots]
+    widths = np.maximum.reduceat(counts, firsts)
+    return Schedule(
+        order,
+        [
+            Step(rows[at : at + k, :wide], keys[at : at + k, :wide], counts[at : at + k])
+            for at, k, wide in zip(firsts.tolist(), active.tolist(), widths.tolist(), strict=True)
+        ],
+    )
+
+
+def _shuffled(block: ClientBlock, stream: PublicStream, epochs: int) -> tuple[np.ndarray, np.ndarray]:
+    """`block.rows` with each client's part shuffled, once an epoch, and the examples' keys."""
+    sizes = block.sizes
+    owners = np.repeat(np.arange(len(sizes), dtype=np.uint64) << np.uint64(32), sizes)
+    positions = (np.arange(len(block.rows)) - np.repeat(block.starts, sizes)).astype(np.uint32)
+    rows, keys = [], []
+    for epoch in range(epochs):
+        key = client_keys(stream, block.clients, epoch)
+        low, high = (np.repeat(half.astype(np.uint32), sizes) for half in (key, key >> np.uint64(32)))
+        # Each stage permutes the 32-bit integers, so no two of a client's examples tie.
+        hashes = _mix32(_mix32(positions ^ low) + high)
+        shuffle = np.argsort(owners | hashes)
+        rows.append(block.rows[shuffle])
+        keys.append(_mix32(hashes[shuffle]).view(np.int32))
+    return np.concatenate(rows), np.concatenate(keys)
+
+
+def _mix64(value: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+def _mix32(value: np.ndarray) -> np.ndarray:
+    """The finaliser of MurmurHash3."""
+    value = (value ^ (value >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    value = (value ^ (value >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return value ^ (value >> np.uint32(16))
