@@ -1,0 +1,182 @@
+"""The client's side: one function from a message and a state to a reply and the next state."""
+
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedpriv.core.checks import between
+from fedpriv.core.errors import InputError
+from fedpriv.secagg.protocol import crypto, masks, shamir, wire
+from fedpriv.secagg.protocol.crypto import KEY_BYTES
+from fedpriv.secagg.protocol.errors import Rejected
+from fedpriv.secagg.protocol.graph import check_tolerances, derive_graph, lowest_threshold
+from fedpriv.secagg.protocol.state import State
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The least that a client accepts, whatever the server proposes."""
+
+    min_cohort: int
+    min_survivors: int
+    dropout: float
+    collusion: float
+
+    def __post_init__(self) -> None:
+        between("secagg.min_cohort", self.min_cohort, 1)
+        between("secagg.min_survivors", self.min_survivors, 1)
+        check_tolerances(self.dropout, self.collusion)
+
+
+def respond(
+    client: int,
+    stage: str,
+    message: bytes,
+    state: bytes | None,
+    *,
+    policy: Policy,
+    context: bytes,
+    bits: int,
+    vector: np.ndarray | None = None,
+) -> tuple[bytes, bytes]:
+    """Answer one message with (reply, new state), or raise `Rejected` and leave the old state in force.
+
+    The caller must replace the old state with the new one before it sends the reply. The state is all
+    that stops a client from answering a stage twice, and it is secret until "unmask" has been answered.
+    `vector` holds integers of any sign, and is read at "masked" only.
+    """
+    if stage not in wire.STAGES:
+        raise Rejected("The stage is not known.")
+    if not isinstance(message, bytes) or len(message) > wire.MAX_REQUEST_BYTES:
+        raise Rejected("The message is not bytes, or is too long.")
+    reader = wire.Reader(message)
+    binding = wire.read_header(reader, stage, wire.REQUEST, client)
+    old = None if state is None else State.decode(state)
+
+    if stage == "keys":
+        if old is not None and old.binding == binding:
+            raise Rejected("The keys stage of this round has been answered already.")
+        terms = wire.Terms.read(reader)
+        current = State(stage, int(client), binding, terms, seat=reader.number())
+    elif old is None or old.client != client or old.answered != wire.STAGES[wire.STAGES.index(stage) - 1]:
+        raise Rejected(f"The {stage} stage is out of order, or has been answered already.")
+    else:
+        current = replace(old, answered=stage)
+    if not binding == current.binding == current.terms.binding(context):
+        raise Rejected("The message belongs to another run or round.")
+    if current.terms.bits != bits:
+        raise Rejected(f"The server sums {current.terms.bits}-bit numbers, and this client {bits}-bit ones.")
+
+    if stage == "keys":
+        body, new = _advertise(reader, current, policy)
+    elif stage == "shares":
+        body, new = _share(reader, current)
+    elif stage == "masked":
+        body, new = _mask(reader, current, vector)
+    else:
+        body, new = _reveal(reader, current, policy)
+    return wire.header(stage, wire.REPLY, client, binding) + body, new.encode()
+
+
+def _advertise(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes, State]:
+    reader.end()
+    terms = state.terms
+    usable = terms.graph.fits(terms.cohort) and terms.dimension > 0 and 2 <= terms.bits <= 64
+    if not usable or state.seat >= terms.cohort:
+        raise Rejected("The terms of the round contradict each other.")
+    _check_policy(terms, policy)
+    sealing, masking = crypto.KeyPair(), crypto.KeyPair()
+    return sealing.public + masking.public, replace(state, own=sealing.secret + masking.secret)
+
+
+def _check_policy(terms: wire.Terms, policy: Policy) -> None:
+    cohort, graph = terms.cohort, terms.graph
+    fewest = max(policy.min_cohort, policy.min_survivors)
+    if cohort < fewest:
+        raise Rejected(f"A cohort of {cohort} is below this client's minimum of {fewest}.")
+    try:
+        least = derive_graph(cohort, policy.dropout, policy.collusion)
+    except InputError as error:
+        raise Rejected(str(error)) from None
+    if graph.degree < least.degree:
+        raise Rejected(f"A degree of {graph.degree} is below this client's minimum of {least.degree}.")
+    # More neighbours bring more colluders within reach, so a higher degree may need a higher threshold.
+    threshold = max(least.threshold, lowest_threshold(cohort, graph.degree, policy.collusion))
+    if graph.threshold < threshold:
+        raise Rejected(f"A threshold of {graph.threshold} is below this client's minimum of {threshold}.")
+
+
+def _share(reader: wire.Reader, state: State) -> tuple[bytes, State]:
+    seat, binding, graph = state.seat, state.binding, state.terms.graph
+    table = reader.table(2 * KEY_BYTES, graph.neighbours(seat, state.terms.cohort))
+    reader.end()
+    _check_holders(len(table), state)
+    sealing, masking = (crypto.KeyPair(secret) for secret in _halves(state.own))
+    publics = {other: _halves(keys) for other, keys in table.items()}
+    distinct = {sealing.public, masking.public}.union(*publics.values())
+    if len(distinct) != 2 * (len(publics) + 1):
+        raise Rejected("A public key appears twice.")
+
+    seed = os.urandom(shamir.SECRET_BYTES)
+    holders = sorted([seat, *publics])
+    seed_shares = shamir.split(seed, graph.threshold, holders)
+    key_shares = shamir.split(masking.secret, graph.threshold, holders)
+    reply = [crypto.commit(seed, binding)]
+    for holder in holders:
+        reply += [crypto.commit(seed_shares[holder], binding), crypto.commit(key_shares[holder], binding)]
+    held = {}
+    for other, (seal_public, mask_public) in publics.items():
+        channel = sealing.agree(seal_public)
+        outward = crypto.seal_key(channel, binding, seat, other)
+        reply.append(crypto.seal(outward, binding, seed_shares[other] + key_shares[other]))
+        inward = crypto.seal_key(channel, binding, other, seat)
+        held[other] = inward + crypto.pair_mask_key(masking.agree(mask_public), binding, seat, other)
+    own = crypto.self_mask_key(seed, binding, seat) + seed_shares[seat]
+    return b"".join(reply), replace(state, own=own, held=held)
+
+
+def _mask(reader: wire.Reader, state: State, vector: np.ndarray | None) -> tuple[bytes, State]:
+    sealed = reader.table(wire.SEALED_BYTES, state.held)
+    reader.end()
+    _check_holders(len(sealed), state)
+    terms = state.terms
+    if vector is None or vector.dtype.kind not in "iu" or vector.shape != (terms.dimension,):
+        raise Rejected(f"The round sums vectors of {terms.dimension:,} integers, and this client has none.")
+
+    masked = vector.astype(masks.word(terms.bits))
+    masks.apply_mask(masked, state.own[:KEY_BYTES], add=True)
+    held = {}
+    for other, box in sealed.items():
+        inward, pair_key = _halves(state.held[other])
+        held[other] = crypto.unseal(inward, state.binding, box)
+        masks.apply_mask(masked, pair_key, add=state.seat < other)
+    return masks.pack(masked, terms.bits), replace(state, own=state.own[KEY_BYTES:], held=held)
+
+
+def _reveal(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes, State]:
+    """One share for each neighbour: the format cannot ask for both. Of its own secrets, only the seed's."""
+    survivors = reader.number()
+    wanted = {other: flag[0] for other, flag in reader.table(1, state.held).items()}
+    reader.end()
+    if wanted.keys() != state.held.keys() or not set(wanted.values()) <= {wire.SEED, wire.MASK_KEY}:
+        raise Rejected("The request must name exactly one secret of each neighbour.")
+    if survivors < policy.min_survivors:
+        raise Rejected(f"{survivors} survivors are below this client's minimum of {policy.min_survivors}.")
+    alive = sum(secret == wire.SEED for secret in wanted.values())
+    if not alive < survivors <= state.terms.cohort - (state.terms.graph.degree - alive):
+        raise Rejected("The count of survivors contradicts the list of surviving neighbours.")
+    _check_holders(alive, state)
+    shares = {other: _halves(state.held[other])[secret] for other, secret in wanted.items()}
+    shares[state.seat] = state.own
+    return b"".join(shares[owner] for owner in sorted(shares)), replace(state, own=b"", held={})
+
+
+def _check_holders(neighbours: int, state: State) -> None:
+    threshold = state.terms.graph.threshold
+    if neighbours + 1 < threshold:
+        raise Rejected(f"{neighbours} neighbours remain, too few for a threshold of {threshold}.")
+
+
+def _halves(data: bytes) -> tuple[bytes, bytes]:
+    return data[: len(data) // 2], data[len(data) // 2 :]
