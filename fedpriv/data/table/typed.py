@@ -1,10 +1,10 @@
-"""Sources whose cells have types (Parquet, xlsx, Python objects) as text, so that one set of rules reads all."""
+"""Typed cells (Parquet, xlsx, Python objects) as text, so that one set of rules reads every format."""
 
 import io
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from itertools import islice, zip_longest
 from typing import Any
@@ -54,6 +54,25 @@ def arrow_column(array: pa.ChunkedArray) -> Column | None:
     if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
         text = pc.replace_substring_regex(text, _THREE_DECIMALS, r"\10")
     return Column.of(text)
+
+
+def python_columns(rows: Any) -> dict[str, Column]:
+    """The columns, by key, of a pandas frame, an Arrow table, a mapping of columns or a list of mappings."""
+    wanted = "Give rows as a pandas frame, an Arrow table, a list of mappings or a mapping of lists."
+    if isinstance(rows, pa.Table):
+        rows = rows.to_pydict()
+    if hasattr(rows, "items"):
+        pairs = [(column_key(name), values) for name, values in rows.items()]
+        require(all(isinstance(v, Collection) and not isinstance(v, str) for _, v in pairs), wanted)
+    else:
+        require(isinstance(rows, Iterable), wanted)
+        records = list(rows)
+        require(all(isinstance(record, Mapping) for record in records), wanted)
+        keyed = [{column_key(name): value for name, value in record.items()} for record in records]
+        names = dict.fromkeys(name for record in keyed for name in record)
+        pairs = [(name, [record.get(name) for record in keyed]) for name in names]
+    require(len(dict(pairs)) == len(pairs), "Two columns have the same name: rename or remove one.")
+    return {name: Column.of([cell_text(value) for value in values]) for name, values in pairs}
 
 
 def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:

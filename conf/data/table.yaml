@@ -1,0 +1,23 @@
+# Your own rows: CSV, TSV, Parquet or xlsx, gzipped or not. A column is a name, or a position from 1.
+name: table
+path: null  # a file; or a folder or pattern, where each file is one user unless `user` is set
+label: null  # the column to predict
+user: null  # the column that says whose row it is; without one, a partition makes the clients
+schema: null  # a public JSON or YAML file of ranges and categories; null infers them, outside the guarantee
+task: auto  # classification or regression; auto is classification, and asks when the label looks continuous
+threshold: null  # makes two classes of a numeric label: below it, and from it up
+columns: null  # the features; null is every other column that does not look like an identifier
+exclude: null  # columns to leave out
+categorical: null  # columns whose values are names, even if they are numbers or look like identifiers
+missing: null  # more marks for "no value": [unknown,999] for all columns, or {chol:0} by column
+encoding: onehot  # onehot: scaled numbers and one-hot categories; ids: one id a column, for embeddings
+test_path: null  # a separate test file, folder or pattern
+test_fraction: 0.2  # the share held out when there is no test_path
+hold_out: auto  # users or rows; auto is whole users, and rows when there are under 20 users
+names: null  # the columns' names, for files with no header
+header: null  # whether the files have a header; null finds out
+sheet: null  # the sheet of a workbook; null finds the one with the named columns
+separator: null  # comma, semicolon, tab, pipe, space or one character; null finds out
+decimal: null  # point or comma; needed only where the file does not show what 1.234 means
+date_order: null  # day_first or month_first; needed only where the file does not show what 01/02/2024 means
+charset: null  # such as cp1250; null reads UTF-8 and UTF-16, and otherwise guesses and says so
