@@ -120,8 +120,10 @@ def _share(reader: wire.Reader, state: State) -> tuple[bytes, State]:
 
     seed = os.urandom(shamir.SECRET_BYTES)
     holders = sorted([seat, *publics])
-    seed_shares = shamir.split(seed, graph.threshold, holders)
-    key_shares = shamir.split(masking.secret, graph.threshold, holders)
+    seed_shares, key_shares = (
+        dict(zip(holders, shamir.split(secret, graph.threshold, len(holders)), strict=True))
+        for secret in (seed, masking.secret)
+    )
     reply = [crypto.commit(seed, binding)]
     for holder in holders:
         reply += [crypto.commit(seed_shares[holder], binding), crypto.commit(key_shares[holder], binding)]

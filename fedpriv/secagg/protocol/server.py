@@ -225,7 +225,9 @@ class Server:
             raise Aborted(
                 f"{len(member.revealed)} valid shares of a secret are below the threshold of {threshold}."
             )
-        secret = shamir.combine(dict(list(member.revealed.items())[:threshold]))
+        holders = self._holders(seat, "keys")
+        chosen = sorted(member.revealed)[:threshold]
+        secret = shamir.combine({holders.index(holder): member.revealed[holder] for holder in chosen})
         if self._wanted(seat) == wire.SEED:
             genuine = crypto.commit(secret, self._binding) == member.seed_commitment
         else:

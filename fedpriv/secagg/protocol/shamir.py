@@ -1,40 +1,24 @@
-"""Shamir sharing of 32-byte secrets over the first prime above 2^256.
+"""Shamir sharing of 32-byte secrets: PyCryptodome's, over GF(2^128), on each half of the secret.
 
-PyCryptodome's version multiplies in GF(2^128) one bit at a time, in Python. Sharing two secrets and
-recovering one with it costs a client several times all the rest of the protocol, so this one uses
-Python's own integers. Neither runs in constant time. `simulations/bench_secagg.py` times both.
+Its field arithmetic is written in Python and is most of the protocol's cost at 100,000 parameters.
 """
 
-import math
-import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-PRIME = 2**256 + 297
-SECRET_BYTES = 32
-SHARE_BYTES = 33
+from Crypto.Protocol.SecretSharing import Shamir
+
+SECRET_BYTES = SHARE_BYTES = 32
+_HALF = 16
 
 
-def split(secret: bytes, threshold: int, seats: Iterable[int]) -> dict[int, bytes]:
-    """For each seat, the value at `seat + 1` of a random polynomial whose value at 0 is the secret."""
-    coefficients = [secrets.randbelow(PRIME) for _ in range(threshold - 1)]
-    coefficients.append(int.from_bytes(secret, "little"))
-    shares = {}
-    for seat in seats:
-        point, value = seat + 1, 0
-        for coefficient in coefficients:
-            value = value * point + coefficient
-        shares[seat] = (value % PRIME).to_bytes(SHARE_BYTES, "little")
-    return shares
+def split(secret: bytes, threshold: int, count: int) -> list[bytes]:
+    """`count` shares, any `threshold` of which give the secret."""
+    low, high = (Shamir.split(threshold, count, half, False) for half in (secret[:_HALF], secret[_HALF:]))
+    return [first + second for (_, first), (_, second) in zip(low, high, strict=True)]
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """The secret, by Lagrange interpolation. Too few shares, or a wrong one, silently give other bytes."""
-    numerator, denominator = 0, 1
-    for seat, share in shares.items():
-        others = [other for other in shares if other != seat]
-        above = int.from_bytes(share, "little") * math.prod(other + 1 for other in others)
-        below = math.prod(other - seat for other in others)
-        numerator = (numerator * below + above * denominator) % PRIME
-        denominator = denominator * below % PRIME
-    value = numerator * pow(denominator, -1, PRIME) % PRIME
-    return value.to_bytes(SHARE_BYTES, "little")[:SECRET_BYTES]
+    """From shares keyed by their index in `split`'s list. Too few, or a wrong one, give other bytes."""
+    low = [(index + 1, share[:_HALF]) for index, share in shares.items()]
+    high = [(index + 1, share[_HALF:]) for index, share in shares.items()]
+    return Shamir.combine(low, False) + Shamir.combine(high, False)

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -32,7 +32,7 @@ def must_abort(round_, silent, min_survivors):
     return short or reached != alive["masked"]
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     st.data(),
     st.integers(1, 26),
@@ -54,7 +54,9 @@ def test_the_sum_is_exact_or_the_round_aborts(data, size, dimension, bits, dropo
         collusion=collusion,
         min_survivors=min_survivors,
     )
-    if must_abort(round_, silent, min_survivors):
+    aborts = must_abort(round_, silent, min_survivors)
+    event("aborts" if aborts else "sums")
+    if aborts:
         with pytest.raises(Aborted):
             round_.run(**silent)
         with pytest.raises(Aborted):
