@@ -62,7 +62,9 @@ def poisson_steps(block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd)
     pads = np.zeros(len(streams), np.int64)
     for index, (start, size) in enumerate(zip(block.starts.tolist(), block.sizes.tolist(), strict=True)):
         generator = streams[index].child("minibatches").generator()
-        step, position = np.divmod(poisson_trials(generator, size * dpsgd.steps, dpsgd.sample_rate), size or 1)
+        step, position = np.divmod(
+            poisson_trials(generator, size * dpsgd.steps, dpsgd.sample_rate), size or 1
+        )
         rows.append(block.rows[start + position])
         keys.append(generator.bit_generator.random_raw(len(position)).astype(np.int32))
         slots.append(step * len(streams) + index)

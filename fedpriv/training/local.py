@@ -85,5 +85,5 @@ class LocalModel:
 
 def brief(error: BaseException) -> str:
     """The kind of an error and the start of its text, on one line."""
-    text = str(error).strip().partition("\n")[0]
+    text = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return f"{type(error).__name__}: {text[:157] + '...' if len(text) > 160 else text}"

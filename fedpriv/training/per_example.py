@@ -96,6 +96,7 @@ class OpacusHooks(OneByOne):
             local.load(weights)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 loss = self._loss(block, rows, keys)
                 loss.backward()
             return [_per_example(p, len(rows)) for p in local.parameters], loss.detach()

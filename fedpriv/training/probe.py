@@ -19,7 +19,7 @@ _SIZES = np.array([5, 2])
 _BATCH_SIZE = 3
 _TOLERANCE = 5e-3
 
-PROBE_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=0.0, sample_rate=0.7, steps=2, expected_batch=3.0)
+PROBE_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=1e-9, sample_rate=0.7, steps=2, expected_batch=3.0)
 
 
 class Disagreement(Exception):

@@ -1,0 +1,37 @@
+"""Steps out of `torch.vmap` for one layer, and back in.
+
+This is the only use of functorch's internals. Should they change, the probe fails and the loop takes over.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch._C import _functorch
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vmaps that are running, outermost first: over clients and, under DP-SGD, over their examples."""
+
+    levels: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    def entered(self, size: int) -> "Lanes":
+        """To be called just inside a new vmap of this size."""
+        return Lanes((*self.levels, _functorch.current_level()), (*self.sizes, size))
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        """A view [*sizes, ...] of every lane's tensor."""
+        for level, size in zip(reversed(self.levels), reversed(self.sizes), strict=True):
+            tensor = _functorch._remove_batch_dim(tensor, level, size, 0)  # type: ignore[attr-defined]
+        return tensor
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        for level in self.levels:
+            tensor = _functorch._add_batch_dim(tensor, 0, level)
+        return tensor
+
+
+def varies(tensor: Tensor) -> bool:
+    """Whether each lane has its own."""
+    return _functorch.is_batchedtensor(tensor)

@@ -1,0 +1,119 @@
+"""One forward and backward pass for a stack of clients, each with its own weights."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedpriv.training.lanes import Lanes
+from fedpriv.training.local import LocalModel
+from fedpriv.training.rules import FastRules, SafeRules, Tap, Tape
+from fedpriv.training.settings import LocalTraining
+from fedpriv.training.survey import Survey
+
+
+@dataclass(frozen=True)
+class Pass:
+    losses: Tensor
+    """[K, width]."""
+    gradients: dict[int, Tensor]
+    """For each of the weights that were given, by its index in the layout."""
+    tapped: dict[int, list[Tensor]]
+    """For each tap, the gradient of its outputs in each of its calls. It is empty for an unused layer."""
+
+
+class Stack:
+    def __init__(self, local: LocalModel, survey: Survey, settings: LocalTraining, *, fast: bool) -> None:
+        self._local = local
+        self._attends = survey.attends
+        self._settings = settings
+        self._rules = FastRules if fast else SafeRules
+        index = {id(parameter): at for at, parameter in enumerate(local.parameters)}
+        # Where the modules look their weights up. A tied weight has several slots.
+        self._slots: list[tuple[dict[str, Any], str, int]] = [
+            (module._parameters, name, index[id(parameter)])
+            for module in local.module.modules()
+            for name, parameter in module._parameters.items()
+            if id(parameter) in index
+        ]
+
+    def run(
+        self,
+        batch: tuple[Tensor, Tensor, Tensor],
+        shares: Tensor | None,
+        weights: Mapping[int, Tensor],
+        taps: Mapping[int, Tap],
+    ) -> Pass:
+        """Differentiates the losses of `batch`: inputs, targets and dropout keys, each [K, width, ...].
+
+        Each trainable tensor is in `weights` or in `taps`. With `shares` [K, width], a client is a lane, its
+        weights are [K, ...] and its loss is the sum under these shares. Without, an example is a lane and the
+        weights are [K, width, ...], which gives each example's gradient.
+        """
+        parameters = self._local.parameters
+        tape = Tape({id(parameters[index]): tap for index, tap in taps.items()}, self._local.device)
+        leaves = {index: weight.detach().requires_grad_() for index, weight in weights.items()}
+        with self._running():
+            losses = self._losses(batch, leaves, tape, by_example=shares is None)
+            total = losses.sum() if shares is None else (losses * shares).sum()
+            wanted = [*leaves.values(), *(edge for _, edge, _ in tape.calls), *(parameters[i] for i in taps)]
+            found = iter(torch.autograd.grad(total, wanted, allow_unused=True))
+        gradients = {}
+        for index, leaf in leaves.items():
+            gradient = next(found)
+            gradients[index] = torch.zeros_like(leaf) if gradient is None else gradient
+        by_tap: dict[int, list[Tensor]] = {id(tap): [] for tap in taps.values()}
+        for (tap, _, shape), gradient in zip(tape.calls, found, strict=False):
+            by_tap[id(tap)].append(
+                losses.new_zeros(shape) if gradient is None else gradient.float().reshape(shape)
+            )
+        if any(stray is not None for stray in found):
+            raise NotImplementedError("the model uses a layer's weight outside that layer")
+        return Pass(losses.detach(), gradients, {index: by_tap[id(tap)] for index, tap in taps.items()})
+
+    def _losses(
+        self, batch: tuple[Tensor, Tensor, Tensor], leaves: dict[int, Tensor], tape: Tape, *, by_example: bool
+    ) -> Tensor:
+        local = self._local
+        clients, width = batch[2].shape
+
+        def lane(lanes: Lanes, x: Tensor, y: Tensor, keys: Tensor, *weights: Tensor) -> Tensor:
+            own = dict(zip(leaves, weights, strict=True))
+            for parameters, name, index in self._slots:
+                if index in own:
+                    parameters[name] = own[index]
+            with self._rules(keys, lanes, tape):
+                return local.loss(local.outputs(x, self._settings), y)
+
+        def client(*tensors: Tensor) -> Tensor:
+            lanes = Lanes().entered(clients)
+            if by_example:
+                return torch.vmap(lambda *own: lane(lanes.entered(width), *own))(*tensors)
+            return lane(lanes, *tensors)
+
+        tensors = [tensor.unsqueeze(2) for tensor in batch] if by_example else batch
+        return torch.vmap(client)(*tensors, *leaves.values()).reshape(clients, width)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        # The fused attention kernels have no batching rule.
+        attention = sdpa_kernel(SDPBackend.MATH) if self._attends else contextlib.nullcontext()
+        try:
+            with attention:
+                yield
+        finally:
+            for parameters, name, index in self._slots:
+                parameters[name] = self._local.parameters[index]
+
+
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """vmap warns whenever it loops over the lanes for want of a rule, which is still right and no slower."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
