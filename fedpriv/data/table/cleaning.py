@@ -36,7 +36,10 @@ def blank_markers(cells: Cells, markers: Mapping[str, Collection[str]]) -> Cells
     for name, column in cells.columns.items():
         if markers.get(name):
             keys = {category_key(marker) for marker in markers[name]}
-            marked = np.array([category_key(text) in keys for text in column.values.to_pylist()])
+            numbers = read_numbers(column.values)
+            marked = np.isin(numbers, read_numbers(pa.array(list(keys), pa.large_string())))
+            words = np.isnan(numbers)
+            marked[words] = [category_key(text) in keys for text in column.values.filter(words).to_pylist()]
             columns[name] = column.rewritten(pc.if_else(marked, "", column.values))
     return replace(cells, columns=columns)
 
@@ -136,15 +139,16 @@ def _settle_dates(
 ) -> Column:
     column = cells.columns[name]
     day_first, month_first = (read_dates(column.values, order) for order in ORDERS)
-    if not _mostly(column, ~np.isnan(np.fmax(day_first, month_first))):
+    dated = ~np.isnan(np.fmax(day_first, month_first))
+    if not _mostly(column, dated):
         return column
     ambiguous = np.abs(day_first - month_first) > 0
     orders = _proven_orders(column.values) | ({given.date_order} if given.date_order else set())
     if len(orders) > 1:
         wrong = np.isnan(month_first if given.date_order == "month_first" else day_first)
         raise InputError(
-            f"{cells.first(name, wrong & ~np.isnan(np.fmax(day_first, month_first)))} has its day and month in "
-            "another order than the other dates or data.date_order: write all dates one way, such as 2024-01-31."
+            f"{cells.first(name, wrong & dated)} has its day and month in another order than the other dates "
+            "or data.date_order: write all dates one way, such as 2024-01-31."
         )
     if not orders and ambiguous.any():
         orders = {order for other in names for order in _proven_orders(cells.columns[other].values)}

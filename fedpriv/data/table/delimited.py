@@ -15,9 +15,11 @@ from fedpriv.core.errors import InputError
 from fedpriv.data.table import limits
 from fedpriv.data.table.grid import Column, Grid, matches
 from fedpriv.data.table.libraries import pa, pa_csv
+from fedpriv.data.table.words import listed
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
-"""In order of preference: a comma on every line may be a decimal comma, a tab on every line is no accident."""
+_USUAL = "\t;|,"
+"""In order of preference: a comma on every line may be a decimal comma, but a tab is no accident."""
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
 _BLOCK_BYTES = 1 << 24
@@ -26,9 +28,8 @@ _MOST_RAGGED = 100_000
 
 def parse_delimited(data: bytes, name: str, separator: str | None = None) -> Grid:
     """`data` is UTF-8. Only CR and LF end a line."""
-    first_row = 1
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', data, re.IGNORECASE):
-        separator, data, first_row = separator or hint[1].decode(), data[hint.end() :], 2
+        separator, data = separator or hint[1].decode(), data[hint.end() :]
     require(bool(data) and not data.isspace(), f"{name} is empty: export the table again.")
     require(
         not re.match(rb'\s*(\[?\s*\{\s*"|<(\?xml|!doctype|html|table))', data, re.IGNORECASE),
@@ -38,17 +39,24 @@ def parse_delimited(data: bytes, name: str, separator: str | None = None) -> Gri
     limits.check_shape(name, lines, 1)
     separator = SEPARATORS.get(separator, separator) if separator else _find_separator(data)
     if separator == " ":
-        data = re.sub(rb"(?m)^ | (?=\r?$)", b"", re.sub(rb"[ \t]+", b" ", data))
+        data = _single_spaced(data)
     quoted = b'"' in data and _quotes_enclose_cells(data, name, separator)
     if quoted and separator != " " and f'{separator} "'.encode() in data:
         data = re.sub(rb'( *)("(?:[^"]|"")*")', rb"\2", data)
     width = _usual_width(data, separator, quoted)[0]
     limits.check_shape(name, lines, width)
-    columns, rows, ragged = _parse(data, name, separator, quoted, width)
-    literal = b'"' in data and not quoted
-    notes = (f"{name}: quotation marks do not enclose cells, and were read as text.",) if literal else ()
-    shift = first_row - 1
-    return Grid(columns, rows + shift, {row + shift: n for row, n in ragged.items()}, separator, notes)
+    columns, rows, odd = _parse(data, name, separator, quoted, width)
+    notes = []
+    if b'"' in data and not quoted:
+        notes.append(f"{name}: quotation marks do not enclose cells, and were read as text.")
+    ragged = {row: len(cells) for row, cells in odd.items() if len(cells) < width or any(cells[width:])}
+    if padded := [row for row, cells in odd.items() if row not in ragged and any(cells)]:
+        notes.append(f"Check {name}, row {listed(padded, 5)}: extra empty cells at the end were ignored.")
+    return Grid(columns, rows, ragged, separator, tuple(notes))
+
+
+def _single_spaced(data: bytes) -> bytes:
+    return re.sub(rb"(?m)^ | (?=\r?$)", b"", re.sub(rb"[ \t]+", b" ", data))
 
 
 def _reader(text: str, separator: str, quoted: bool, *, strict: bool = False) -> Iterator[list[str]]:
@@ -75,16 +83,17 @@ def _usual_width(data: bytes, separator: str, quoted: bool) -> tuple[int, float]
 
 
 def _find_separator(data: bytes) -> str:
-    shares = {}
-    for separator in SEPARATORS.values():
+    shares: dict[str, float] = {}
+    for separator in _USUAL:
         for quoted in (True, False) if separator == "\t" else (True,):
             width, share = _usual_width(data, separator, quoted)
             if width > 1:
                 shares[separator] = max(share, shares.get(separator, 0.0))
-    spaced = shares.pop(" ", 0.0)
     best = max(shares.values(), default=0.0)
-    if spaced > 0.9 and best < 0.5 and re.search(rb"\d +[-\d]", data[:_SAMPLE_BYTES]):
-        return " "
+    if best < 0.5 and re.search(rb"\d +[-\d]", sample := data[:_SAMPLE_BYTES]):
+        width, share = _usual_width(_single_spaced(sample), " ", quoted=True)
+        if width > 1 and share > 0.9:
+            return " "
     return next((separator for separator, share in shares.items() if share >= 0.9 * best), ",")
 
 
@@ -119,7 +128,8 @@ def _quotes_enclose_cells(data: bytes, name: str, separator: str) -> bool:
 
 def _parse(
     data: bytes, name: str, separator: str, quoted: bool, width: int
-) -> tuple[list[Column], np.ndarray, dict[int, int]]:
+) -> tuple[list[Column], np.ndarray, dict[int, list[str]]]:
+    """The columns, the row numbers, and the cells of each row that does not have `width` of them."""
     odd: dict[int, str] = {}
 
     def set_aside(row: pa_csv.InvalidRow) -> str:
@@ -154,5 +164,4 @@ def _parse(
             cells = [row[index] if index < len(row) else "" for row in extra.values()]
             column = Column.join([column, Column.of(cells)]).take(order)
         columns.append(column)
-    ragged = {row: len(cells) for row, cells in extra.items() if len(cells) < width or any(cells[width:])}
-    return columns, rows, ragged
+    return columns, rows, extra

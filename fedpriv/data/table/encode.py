@@ -103,7 +103,8 @@ def _scaled(cells: Cells, feature: Measure, numbers: np.ndarray, notes: list[str
     outside = np.count_nonzero((numbers < low) | (numbers > high))
     if outside > 0.05 * len(numbers):
         notes.append(
-            f"Check column {feature.column} of {cells.files[0]}: {counted(int(outside), 'value')} fell outside "
+            f"Check column {feature.column} of {cells.files[0]}: "
+            f"{counted(int(outside), 'value')} fell outside "
             f"{feature.min} to {feature.max}, and were moved to the nearer end."
         )
     return np.asarray((np.clip(numbers, low, high) - center) / scale)
@@ -114,6 +115,7 @@ def _check_size(rows: int, schema: Schema) -> None:
     require(
         schema.width <= limits.FEATURES and 4 * rows * schema.width <= limits.FEATURE_BYTES,
         f"{rows:,} rows of {schema.width:,} features pass the limits of {limits.FEATURES:,} features and "
-        f"{limits.FEATURE_BYTES / 1e9:g} GB. Column {widest.column} makes {widest.width('onehot'):,} of them: "
+        f"{limits.FEATURE_BYTES / 1e9:g} GB. "
+        f"Column {widest.column} makes {widest.width('onehot'):,} of them: "
         "use data.encoding=ids, or leave columns out with data.exclude.",
     )

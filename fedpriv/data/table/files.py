@@ -24,7 +24,8 @@ def find_files(
         if place.is_file():
             return [place], []
         folder = place.is_dir()
-        found = list(place.iterdir() if folder else map(Path, glob.glob(str(place), recursive=True)))  # noqa: PTH207
+        matched = [] if folder else glob.glob(str(place), recursive=True)  # noqa: PTH207
+        found = list(place.iterdir() if folder else map(Path, matched))
     except (OSError, RuntimeError) as error:
         raise InputError(f"{key}={path} cannot be opened ({error}): check the path.") from None
     require(folder or bool(found), f"{key}={path} does not exist: give a file, a folder or a pattern.")
@@ -36,7 +37,8 @@ def find_files(
         files = _ending(files, SUFFIXES) or _ending(files, (".txt",))
     require(
         bool(files),
-        f"{key}={path} holds no CSV, TSV, Parquet or xlsx file: name a file, or a pattern such as 'sites/*/*.csv'.",
+        f"{key}={path} holds no CSV, TSV, Parquet or xlsx file: name a file, "
+        "or a pattern such as 'sites/*/*.csv'.",
     )
     _refuse_twins(files)
     skipped = sorted(file.name for file in set(found) - set(files))
@@ -78,6 +80,7 @@ def _refuse_twins(files: Iterable[Path]) -> None:
         twin = seen.setdefault((file.parent, fold(_plain_name(file).stem)), file)
         require(
             twin is file,
-            f"{twin.name} and {file.name} look like one table saved twice, which would count its people twice: "
+            f"{twin.name} and {file.name} look like one table saved twice, "
+            "which would count its people twice: "
             "remove one, or choose with a pattern such as 'sites/*.csv'.",
         )

@@ -11,7 +11,7 @@ _NAMES = re.compile(
     r"(.*[_.])?(ids?|uuid|guid|uid|ssn|mrn|iban|identifier)"
     r"|(id|unnamed:)[_.].*|row_?(names?|num(ber)?|no)?|index|index_level_\d+|#"
     r"|(user|customer|client|patient|person|member|account|student|subject|device|session|order|record|row)"
-    r"_?(id|no|nr|num|number|name)"
+    r"_?(id|no|nr|num|number|name)|(item|product|movie|transaction|employee|household|case)id"
     r"|((first|last|full|given|family)_?)?name|surname|(e_?mail|ip|street|home)_?address"
     r"|(tele)?phone_?(no|number)|passport(_?(no|number))?"
 )
@@ -42,7 +42,7 @@ def number_identifier(numbers: np.ndarray, owners: np.ndarray | None) -> str | N
 def text_identifier(
     column: Column, present: np.ndarray, distinct: int, owners: np.ndarray | None
 ) -> str | None:
-    """Why a column of text looks like identifiers, if it does. `present` flags its values that are not missing."""
+    """Why a column of text looks like identifiers, if it does. `present` flags its real values."""
     counts = column.counts() * present
     rows = counts.sum()
     if counts[matches(column.values, r".*\S@\S+\.\S.*")].sum() > rows / 2:

@@ -59,6 +59,7 @@ def infer_features(
         markers = choices.markers.get(name, ())
         if kind == "category":
             categories = tuple(_categories(cells.columns[name]))
+            notes += [] if name in choices.categorical else _words_among_numbers(cells, name)
             features.append(Category(column=name, type="category", categories=categories, missing=markers))
         else:
             features.append(_measure(cells, name, kind, choices, shrink))
@@ -72,8 +73,10 @@ def infer_classes(cells: Cells, name: str, markers: tuple[str, ...], *, insist: 
         distinct = np.unique(numbers[~np.isnan(numbers)])
         require(
             len(distinct) <= 2 or (len(distinct) <= _FEW_VALUES and not np.any(distinct % 1)),
-            f"Column {name} holds {len(distinct):,} different numbers. Set data.task=regression to predict them, "
-            "data.threshold=T to predict whether they reach T, or data.task=classification if each is a class.",
+            f"Column {name} holds {len(distinct):,} different numbers. "
+            "Set data.task=regression to predict them, "
+            "data.threshold=T to predict whether they reach T, "
+            "or data.task=classification if each is a class.",
         )
     classes = _categories(column)
     require(len(classes) > 1, f"Column {name} holds one class only ({listed(classes)}): check data.label.")
@@ -120,7 +123,8 @@ def _classify(
             distinct = np.unique(numbers[~np.isnan(numbers)])
             share = _share(column, ~np.isnan(numbers))
             # A few numbers beside words, such as 1, 2 and 3+, are categories. Many are numbers with a slip.
-            if len(distinct) > 1 and (share == 1 or (share > 0.5 and len(distinct) > _FEW_VALUES / 2)):
+            measured = len(distinct) > _FEW_VALUES / 2 or bool(np.any(distinct % 1))
+            if len(distinct) > 1 and (share == 1 or (share > 0.5 and measured)):
                 doubt = number_identifier(numbers[column.codes], owners) if kind == "number" else None
                 codes = kind == "number" and not np.any(distinct % 1) and share == 1
                 if choices.encoding == "ids" and codes and len(distinct) <= max(2 * BINS, len(cells) / 4):
@@ -133,14 +137,24 @@ def _classify(
         return None, "it has no values"
     doubt = text_identifier(column, present, count, owners)
     if doubt is None and name not in choices.categorical:
-        measured = matches(column.values, r"-?\d[\d.,]* ?[^\d\s]{1,8}")
-        if count > _FEW_VALUES and _share(column, measured) > 0.9:
-            doubt = f"numbers with a unit, such as {shown(column.values.filter(measured)[0].as_py())} (remove the unit)"
+        with_unit = matches(column.values, r"-?\d[\d.,]* ?[^\d\s]{1,8}")
+        if count > _FEW_VALUES and _share(column, with_unit) > 0.9:
+            example = shown(column.values.filter(with_unit)[0].as_py())
+            doubt = f"numbers with a unit, such as {example}; remove the unit to use them as numbers"
         elif count > _MOST_CATEGORIES and choices.encoding == "onehot":
             doubt = (
                 f"{count:,} categories, too many to help as one-hot features (data.encoding=ids suits them)"
             )
     return "category", doubt
+
+
+def _words_among_numbers(cells: Cells, name: str) -> list[str]:
+    column = cells.columns[name]
+    numeric = ~np.isnan(read_numbers(column.values))
+    if not 0.5 < _share(column, numeric) < 1:
+        return []
+    word = cells.first(name, ~numeric & ~absent(column.values, numeric=True))
+    return [f"{word} is no number, so the column counts as categories; data.missing can list it."]
 
 
 def _measure(cells: Cells, name: str, kind: str, choices: Choices, shrink: float) -> Measure:
@@ -161,7 +175,7 @@ def _measure(cells: Cells, name: str, kind: str, choices: Choices, shrink: float
         low = max(low, _rounded(center - _SPREAD * spread, spread))
         high = min(high, _rounded(center + _SPREAD * spread, spread))
     write = date_text if kind == "date" else float
-    values = {"column": name, "type": kind, "min": write(low), "max": write(high)}
+    values: dict[str, object] = {"column": name, "type": kind, "min": write(low), "max": write(high)}
     if choices.encoding == "ids":
         edges = np.unique(np.quantile(numbers, np.arange(1, BINS) / BINS, method="lower"))
         edges = edges[edges > numbers[0]]
@@ -176,7 +190,8 @@ def _measure(cells: Cells, name: str, kind: str, choices: Choices, shrink: float
 def _check_magnitude(name: str, numbers: np.ndarray) -> None:
     require(
         np.abs(numbers).max() < 1e100 and np.ptp(numbers) > 1e-100,
-        f"Column {name} holds numbers too large or too small to scale: list them in data.missing, or rescale it.",
+        f"Column {name} holds numbers too large or too small to scale: list them in data.missing, "
+        "or rescale it.",
     )
 
 

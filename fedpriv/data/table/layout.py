@@ -12,9 +12,9 @@ from fedpriv.data.table.grid import Grid, flags
 from fedpriv.data.table.libraries import pc
 from fedpriv.data.table.words import MISSING, NO_NUMBER, column_key, counted, fold, listed, shown
 
-TOTAL = re.compile(
-    r"((grand |sub-? ?)?totals?|sum|summe|gesamt|totale|totaal|average|mean|итого|合计|合計) ?(:|\(.*\))?"
-)
+TOTAL = re.compile(r"((grand |sub-? ?)?totals?|summe|gesamt|totale|totaal|итого|合计|合計) ?(:|\(.*\))?")
+_SUMMARY = re.compile(r"(sum|average|mean|median|count):?")
+"""May also be a category, so only a row with gaps is taken for a summary."""
 _NUMERIC = re.compile(r"[^\w]{0,3}\d[\d\s.,'/:+-]*(e[+-]?\d+)?[^\w]{0,3}")
 _HEAD_ROWS = 60
 _FOOT_ROWS = 20
@@ -58,9 +58,9 @@ def find_layout(
     require(len(rows) > 0, f"{name} has a header but no rows of data: export the table again.")
     _check_row_widths(grid, name, rows)
     notes = [
-        f"{name}: dropped {counted(len(indices), 'row')}, {why} (row {listed(grid.rows[indices].tolist(), 5)})."
-        for why, indices in dropped.items()
-        if len(indices)
+        f"{name}: dropped {counted(len(found), 'row')}, {why} (row {listed(grid.rows[found].tolist(), 5)})."
+        for why, found in dropped.items()
+        if len(found)
     ]
     return Layout(titles, rows, notes)
 
@@ -148,7 +148,7 @@ def _is_footer(grid: Grid, index: int, filled: np.ndarray) -> bool:
     first, column = fold(cells[place]), grid.columns[place]
     if _is_number(first) or _absent(first) or np.count_nonzero(column.codes == column.codes[index]) > 2:
         return False
-    if TOTAL.fullmatch(first):
+    if TOTAL.fullmatch(first) or (_SUMMARY.fullmatch(first) and filled[index] < filled[index - 1]):
         return True
     apart = int(grid.rows[index]) in grid.ragged or filled[index - 1] == 0
     return bool(
@@ -163,7 +163,8 @@ def _check_header_width(grid: Grid, name: str, header: int, rows: np.ndarray) ->
         width = len(grid.columns)
         require(
             count < width and not any(column.filled()[rows].any() for column in grid.columns[count:]),
-            f"{name}: the header in row {grid.rows[header]} has {count} names but the rows have {width} cells. "
+            f"{name}: the header in row {grid.rows[header]} has {count} names but the rows have {width} "
+            "cells. "
             "Name every column (R leaves out that of the row names), and quote numbers with a decimal comma.",
         )
 

@@ -1,5 +1,6 @@
 """From a table's settings to clients: read, find the users, hold out, infer or apply the schema."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +27,8 @@ from fedpriv.data.table.words import category_key, counted, listed, shown
 FEW_USERS = 20
 """With fewer, whole users are too costly to give up and too few to score on, so rows are held out."""
 _INFERRED = (
-    "The table's schema (its columns, ranges, scales, categories and classes) was inferred from the private rows "
-    "without noise, and is outside the guarantee; a public data.schema avoids that."
+    "The table's schema (columns, ranges, scales, categories and classes) was inferred from private rows "
+    "without noise, and is outside the guarantee; a data.schema written from public knowledge avoids that."
 )
 
 
@@ -67,7 +68,7 @@ def load(table: Table, request: DataRequest) -> FederatedData:
         test_fraction=table.test_fraction,
         hold_out=hold_out,
         notes=notes,
-        caveats=[_INFERRED] if table.schema is None else [],
+        caveats=[_INFERRED] if schema.inferred else [],
         schema=schema.as_json(),
     )
 
@@ -80,13 +81,17 @@ def read(table: Table, values: dict[str, Any] | None, *, labelled: bool) -> Exam
     require(
         own is None
         or (own.features, own.label, own.encoding) == (schema.features, schema.label, schema.encoding),
-        f"data.schema={table.schema} differs from the run's schema: leave it out, or use the run's schema.json.",
+        f"data.schema={table.schema} differs from the run's schema: leave it out, "
+        "or use the run's schema.json.",
     )
     cells, selection = read_files(table, _find(table)[0], schema, labelled=labelled, users=False)
-    if not labelled:
-        return Examples(encode_features(cells, schema)[0], np.empty(0, np.int64))
-    cells = _labelled(cells, selection, schema, [])
-    return Examples(encode_features(cells, schema)[0], encode_labels(cells, schema.label))
+    notes = list(cells.notes)
+    if labelled:
+        cells = _labelled(cells, selection, schema, notes)
+    x, unfit = encode_features(cells, schema)
+    for note in (*notes, *unfit):  # They quote private cells, so they stay in this machine's log.
+        logging.getLogger(__name__).warning(note)
+    return Examples(x, encode_labels(cells, schema.label) if labelled else np.empty(0, np.int64))
 
 
 def _find(table: Table, without: Sequence[Path] = ()) -> tuple[list[Path], list[str]]:
@@ -119,6 +124,8 @@ def _find_owners(cells: Cells, selection: Selection, notes: list[str]) -> tuple[
     if selection.user is not None:
         users = find_users(cells, selection.user, selection.markers.get(selection.user, ()))
         notes += users.notes
+        if len(cells.files) > 1:
+            notes.append(f"The same {selection.user} in two files is taken for one user.")
         return users.owners, users.ids
     if len(cells.files) > 1:
         notes.append(
@@ -126,7 +133,8 @@ def _find_owners(cells: Cells, selection: Selection, notes: list[str]) -> tuple[
         )
         return cells.file.astype(np.int64), list(cells.files)
     notes.append(
-        "There is no data.user, so rows are dealt out to artificial clients, as if each were a different person."
+        "There is no data.user, so rows are dealt out to artificial clients, "
+        "as if each were a different person."
     )
     return None, []
 
@@ -170,7 +178,8 @@ def _infer(
         label = Label(column=name, threshold=table.threshold, missing=markers)
         require(
             len(np.unique(encode_labels(cells, label))) == 2,
-            f"data.threshold={table.threshold:g} puts every row in one class: class 1 is {label.class_names[1]}, "
+            f"data.threshold={table.threshold:g} puts every row in one class: "
+            f"class 1 is {label.class_names[1]}, "
             "so choose a number above the smallest value and at most the largest.",
         )
     elif table.task == "regression":
@@ -191,6 +200,7 @@ def _infer(
         {
             "format": FORMAT,
             "source": "table",
+            "inferred": True,
             "encoding": table.encoding,
             "user": selection.user,
             "names": as_list(table.names),
@@ -217,7 +227,8 @@ def _read_test(
         shared = sum(key in numbers for key in users.ids)
         if shared:
             notes.append(
-                f"Check data.test_path: {shared:,} of its users also train, and their test rows are not protected."
+                f"Check data.test_path: {shared:,} of its users also train, "
+                "and their test rows are not protected."
             )
         if (users.owners >= 0).all():
             owners = np.array([numbers.setdefault(key, len(numbers)) for key in users.ids])[users.owners]
@@ -237,12 +248,12 @@ def _describe_features(schema: Schema) -> list[str]:
 def _describe_labels(cells: Cells, label: Label, y: np.ndarray) -> list[str]:
     if not label.class_names:
         return [
-            f"The target is ({label.column} − {label.center:g}) / {label.scale:g}, and errors are in that unit."
+            f"The target is ({label.column} − {label.center:g}) / {label.scale:g}, "
+            "and errors are in that unit."
         ]
     counts = np.bincount(y, minlength=len(label.class_names))
-    notes = [
-        f"Classes: {listed([f'{name} ({n:,})' for name, n in zip(label.class_names, counts, strict=True)], 20)}."
-    ]
+    sizes = [f"{name} ({count:,})" for name, count in zip(label.class_names, counts, strict=True)]
+    notes = [f"Classes: {listed(sizes, 20)}."]
     spellings: dict[str, list[str]] = {}
     for text in cells.columns[label.column].values.to_pylist() if label.classes else ():
         spellings.setdefault(category_key(text), []).append(shown(text))

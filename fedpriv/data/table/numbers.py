@@ -13,7 +13,8 @@ from fedpriv.data.table.words import fold
 AMBIGUOUS = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*"
 """1.234 and 1,234: a little over one, or over a thousand."""
 
-_UNIT = r"(?:[a-z]{0,2}\$|[€£¥₹₩₽₺₪₫₴₦฿%]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|sek|nok|dkk|pln|czk|kr\.?|zł|rs\.?)"
+_CODES = "usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|sek|nok|dkk|pln|czk"
+_UNIT = rf"(?:[a-z]{{0,2}}\$|[€£¥₹₩₽₺₪₫₴₦฿%]|{_CODES}|kr\.?|zł|rs\.?)"
 _DRESSED = re.compile(rf"([-+(]?) ?({_UNIT})? ?([-+(]?)([\d.,][\d.,' ]*?(?:e[-+]?\d+)?)(-?) ?({_UNIT})?(\)?)")
 _STYLES = {
     "point": re.compile(r"(\d*|[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|[ ']\d{3})+)(?:\.(\d*))?(e[-+]?\d+)?"),
@@ -34,6 +35,8 @@ class Number:
 def parse_number(text: str) -> Number | None:
     """A percentage becomes a fraction, as in a spreadsheet. `AMBIGUOUS` texts must be settled first."""
     if not text.isascii():
+        if any(letter.isdigit() and not letter.isdecimal() for letter in text):  # 5² is not 52.
+            return None
         text = re.sub("[−–]", "-", text)
         text = "".join(str(unicodedata.decimal(letter, letter)) for letter in text)
     found = _DRESSED.fullmatch(fold(text))
@@ -85,7 +88,7 @@ def settle_numbers(values: pa.Array, ambiguous: np.ndarray, style: str) -> pa.Ar
 
 
 def units(values: pa.Array) -> dict[str, int]:
-    """Each currency or "%" among the values ("" for none, zero aside), and the index of a value that has it."""
+    """Each currency or "%" among the values ("" for none, zero aside), and the index of an example."""
     plain = matches(values, _PLAIN)
     found = {number.unit: index for index, number in _dressed(values, ~plain).items()}
     if found and (bare := plain & ~matches(values, "[0.,]+")).any():

@@ -1,5 +1,6 @@
 """A run's preprocessing for rows that are already in Python."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ def encode_rows(
     """A model's inputs, one for each row.
 
     `schema` is the content of a run's `schema.json`. `rows` is a pandas frame, an Arrow table, a list of
-    mappings, or a mapping of columns. `decimal` and `date_order` settle text such as "1,234" and "01/02/2024".
+    mappings, or a mapping of columns. `decimal` and `date_order` settle text like "1,234" and "01/02/2024".
+    Unknown categories and the like are logged as warnings.
     """
     from fedpriv.data.table.cells import Cells
     from fedpriv.data.table.cleaning import Conventions
@@ -34,7 +36,10 @@ def encode_rows(
         return np.zeros((0, *parsed.task().input_shape), np.int64 if parsed.encoding == "ids" else np.float32)
     cells = Cells(columns, ("The input",), np.zeros(count, np.int32), np.arange(1, count + 1), separator=",")
     given, usual = Conventions(decimal, date_order), Conventions(parsed.decimal, parsed.date_order)
-    return encode_features(prepare(cells, from_schema(parsed, labelled=False), given, usual), parsed)[0]
+    x, notes = encode_features(prepare(cells, from_schema(parsed, labelled=False), given, usual), parsed)
+    for note in notes:
+        logging.getLogger(__name__).warning(note)
+    return x
 
 
 def decode_predictions(schema: Mapping[str, Any], outputs: Any) -> np.ndarray:

@@ -105,7 +105,7 @@ Feature = Category | Measure
 
 
 class Label(_Model):
-    """One of `classes`; or class 1 from `threshold` up; or, for regression, less `center` and over `scale`."""
+    """One of `classes`; class 1 from `threshold` up; or, for regression, less `center` and over `scale`."""
 
     column: Name
     classes: tuple[Text, ...] | None = Field(default=None, min_length=2, max_length=limits.CLASSES)
@@ -131,6 +131,8 @@ class Label(_Model):
 class Schema(_Model):
     format: int
     source: str
+    inferred: bool = False
+    """Whether it came from private rows. Saving it and passing it back does not make it public."""
     encoding: Literal["onehot", "ids"] = "onehot"
     user: Name | None = None
     names: tuple[Name, ...] = ()
@@ -170,7 +172,8 @@ class Schema(_Model):
 def parse_schema(values: Any, origin: str = "The schema") -> Schema:
     require(
         isinstance(values, Mapping) and values.get("source") == "table",
-        f"{origin} does not describe a table: it needs `source: table`, `format: {FORMAT}`, `label` and `features`.",
+        f"{origin} does not describe a table: it needs `source: table`, `format: {FORMAT}`, "
+        "`label` and `features`.",
     )
     require(
         str(values.get("format")) == str(FORMAT),

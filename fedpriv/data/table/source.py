@@ -66,7 +66,7 @@ class Table:
         return load(self, request)
 
     def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
-        """With `labelled`, rows that have no label are left out. Without it, there is an example for every row."""
+        """With `labelled`, rows that have no label are left out. Without it, every row is an example."""
         from fedpriv.data.table.loading import read
 
         return read(self, schema, labelled=labelled)

@@ -86,7 +86,7 @@ def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:
         require(about.num_rows > 0, f"{name} has no rows of data: export the table again.")
         unpacked = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
         limits.check_size(name, len(data), unpacked, 4 * limits.FILE_BYTES)
-        file = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=about.schema.names)
+        file = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=range(about.num_columns))
         for index, title in enumerate(file.schema_arrow.names):
             column = arrow_column(file.reader.read_column(index))
             if column is None:
@@ -116,7 +116,8 @@ def parse_workbook(data: bytes, name: str, sheet: str | None, expected: Collecti
         raise
     except Exception:  # openpyxl raises whatever its XML and zip readers do.
         raise InputError(
-            f"{name} is a zip file but not a readable xlsx workbook: unpack it, or save it again as xlsx or CSV."
+            f"{name} is a zip file but not a readable xlsx workbook: unpack it, "
+            "or save it again as xlsx or CSV."
         ) from None
     require(any(rows), f"{name} is empty: export the table again.")
     notes = (f"{name}: read sheet {shown(chosen.title)}; data.sheet chooses another.",)

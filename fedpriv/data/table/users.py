@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedpriv.core.checks import require
 from fedpriv.core.errors import InputError
 from fedpriv.data.table.cells import Cells
 from fedpriv.data.table.grid import matches
@@ -18,6 +19,7 @@ from fedpriv.data.table.layout import TOTAL
 from fedpriv.data.table.words import MISSING, NO_NUMBER, counted, fold, plain_number, shown
 
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)([.,]0{1,2})?")
+_WHOLE_OR_THOUSANDS = re.compile(r"\d+[.,]000")
 _EXPONENT = r"\d(?:[.,]\d+)?[eE]\+\d\d"
 _ROUNDED_FROM = 11
 """Spreadsheets write numbers of 12 digits or more with an exponent, and save only the digits shown."""
@@ -48,8 +50,8 @@ def find_users(cells: Cells, name: str, missing: Collection[str] = ()) -> Users:
         notes.append(f"Merged {counted(len(merged), 'other spelling')} of user ids, such as {merged[0]}.")
     if alike := _collisions([(_outline(key), key) for key in ids]):
         notes.append(
-            f"Check column {name}: {counted(len(alike), 'id')} counted as separate users differ from another only "
-            f"in punctuation, accents or zeros, such as {alike[0]}. If they are one person, write them alike."
+            f"Check column {name}: ids that differ only in punctuation, accents or zeros count as separate "
+            f"users ({len(alike):,}, such as {alike[0]}). If they are one person, write them alike."
         )
     return Users(owner[column.codes], ids, tuple(notes))
 
@@ -57,12 +59,21 @@ def find_users(cells: Cells, name: str, missing: Collection[str] = ()) -> Users:
 def user_keys(spellings: list[str]) -> list[str]:
     """One key for each person: `Ann `, `ANN`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03."""
     folded = [fold(text) for text in spellings]
-    grouped = {
-        text: found[1] for text in folded if not text.isdigit() and (found := _GROUPED.fullmatch(text))
-    }
-    if all(re.fullmatch(r"\d+\.000", text) for text in grouped):  # 7.000 and 8.000 alone are decimals.
-        grouped = {}
-    return [re.sub(r"\D", "", grouped[text]) if text in grouped else plain_number(text) for text in folded]
+    grouped = [found for text in folded if not text.isdigit() and (found := _GROUPED.fullmatch(text))]
+    thousands_marks = {found[2] for found in grouped if not _WHOLE_OR_THOUSANDS.fullmatch(found[0])}
+    plain = {plain_number(text) for text in folded if text.isdigit()} if grouped else set()
+    ungrouped = {}
+    for found in grouped:
+        digits = re.sub(r"\D", "", found[1])
+        if found[2] not in thousands_marks:
+            require(
+                not {digits, digits[:-3]} <= plain,
+                f"The user id {found[0]} could be user {digits} or user {digits[:-3]}: "
+                "write it as one of those.",
+            )
+        if found[2] in thousands_marks or digits in plain:
+            ungrouped[found[0]] = digits
+    return [ungrouped.get(text) or plain_number(text) for text in folded]
 
 
 def _refuse_rounded(cells: Cells, name: str, spellings: list[str]) -> None:
@@ -72,7 +83,8 @@ def _refuse_rounded(cells: Cells, name: str, spellings: list[str]) -> None:
         rounded[index] = int(exponent) >= max(_ROUNDED_FROM, sum(map(str.isdigit, mantissa)))
     if rounded.any():
         raise InputError(
-            f"{cells.first(name, rounded)} is a user id that was rounded as a number, so people cannot be told "
+            f"{cells.first(name, rounded)} is a user id that was rounded as a number, "
+            "so people cannot be told "
             "apart: export the table again with that column as text."
         )
 

@@ -6,26 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 
-MISSING = (
-    "",
-    "?",
-    "na",
-    "n/a",
-    "n.a.",
-    "nan",
-    "nat",
-    "null",
-    "<na>",
-    "\\n",
-    "#n/a",
-    "#na",
-    "#null!",
-    "#div/0!",
-)
-MISSING += ("#value!", "#ref!", "#name?", "#num!")
+_SPREADSHEET_ERRORS = ("#n/a", "#na", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!")
+_INFINITIES = ("inf", "-inf", "+inf", "infinity", "-infinity")
+MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", *_SPREADSHEET_ERRORS)
 """Mean "no value" in any column."""
-NO_NUMBER = ("-", "--", "–", "—", ".", "..", "none", "nil", "unknown", "missing", "inf", "-inf", "+inf")
-NO_NUMBER += ("infinity", "-infinity")
+NO_NUMBER = ("-", "--", "–", "—", ".", "..", "none", "nil", "unknown", "missing", *_INFINITIES)
 """Mean "no value" among numbers, dates and user ids, but may be the name of a category."""
 
 _INVISIBLE = re.compile(

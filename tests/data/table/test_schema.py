@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedpriv.core.errors import InputError
+from fedpriv.data.table import decode_predictions, encode_rows
+from tests.data.table.tables import HEADER, changed, clean_rows, load, result, source, write
+
+SCHEMA = """
+format: 1
+source: table
+user: User ID
+label: {column: outcome, classes: [no, yes, NA]}
+features:
+  - {column: age, type: number, min: 20, max: 60, flag_missing: true, missing: [999]}
+  - {column: joined, type: date, min: 2023-01-01, max: 2023-01-05}
+  - {column: city, type: category, categories: [NO, 007]}
+"""
+ROWS = "city,age,user id,joined,outcome\nno,50,1,2023-01-04,NA\n7,99,2,,yes\nOslo,999,3,2020-01-01,\n"
+INPUTS = [[1, 0, 1, 1, 0], [2, 0, 0, 0, 1], [0, 1, -2, 0, 0]]
+
+
+@pytest.fixture
+def schema(tmp_path):
+    return write(tmp_path / "schema.yaml", SCHEMA)
+
+
+def test_a_public_schema_decides_everything(file, schema):
+    data = load(write(file, ROWS), schema=schema, label=None, user=None, test_fraction=0)
+    assert (data.clients.x.tolist(), data.clients.y.tolist()) == (INPUTS[:2], [2, 1])
+    assert (data.clients.population, data.task.class_names, data.caveats) == (2, ("no", "yes", "NA"), ())
+    assert decode_predictions(data.schema, [[0, 3, 1]]).tolist() == ["yes"]
+
+
+def test_a_device_drops_unlabelled_rows_and_a_prediction_keeps_them(file, schema, caplog):
+    table = source(write(file, ROWS), schema=schema)
+    assert table.read(None).y.tolist() == [2, 1]
+    write(file, "".join(line.rpartition(",")[0] + "\n" for line in ROWS.splitlines()))
+    new = table.read(None, labelled=False)
+    assert (new.x.tolist(), len(new.y)) == (INPUTS, 0)
+    assert "'Oslo' in column city is not a known category" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"encoding": "ids"}, {"label": "income", "task": "regression", "missing": {"age": 30}}]
+)
+def test_an_inferred_schema_is_accepted_back_and_stays_declared(settings, file, tmp_path):
+    first = load(write(file, changed("score", lambda _: "?", every=9)), **settings)
+    saved = write(tmp_path / "schema.json", json.dumps(first.schema))
+    again = load(file, schema=saved, **settings)
+    assert (result(again), again.schema, again.caveats) == (result(first), first.schema, first.caveats)
+    own = source(file).read(first.schema)
+    np.testing.assert_array_equal(own.x, first.clients.x)
+    np.testing.assert_array_equal(own.y, first.clients.y)
+
+
+def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
+    rows = changed("score", lambda _: "1.234", every=99)
+    data = load(write(file, rows[1:]), names=HEADER)
+    frame = pd.read_csv(file, names=HEADER, parse_dates=["joined"])
+    for given in (frame, frame.to_dict("records"), frame.to_dict("list")):
+        np.testing.assert_array_equal(encode_rows(data.schema, given), data.clients.x)
+    np.testing.assert_array_equal(source(write(file, rows[1:2])).read(data.schema).x, data.clients.x[:1])
+    assert encode_rows(data.schema, []).shape == (0, *data.task.input_shape)
+    with pytest.raises(InputError, match="no column age"):
+        encode_rows(data.schema, frame.drop(columns="age"))
+    with pytest.raises(InputError, match="a list of mappings"):
+        encode_rows(data.schema, {"age": 30})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format: 1", "format: 2", "reads format 1"),
+        ("source: table", "source: text", "does not describe a table"),
+        ("max: 60", "max: 20", "feature 1: min must be below max"),
+        ("max: 60", "max: .nan", "feature 1"),
+        ("max: 60", "max: 60, max: 70", "given twice"),
+        ("flag_missing", "flag", "flag: no such key"),
+        ("2023-01-05", "05/01/2023", "not a date such as"),
+        ("[NO, 007]", "[NO, no]", "listed twice"),
+        ("column: city", "column: outcome", "listed twice"),
+        ("column: city", "column: town", "no column town"),
+        ("classes:", "threshold: 1, classes:", "exactly one of"),
+        ("[no, yes, NA]", "[no, NA]", "row 3: 'yes' in column outcome is not one of the classes"),
+        ("features:", "features: [", "neither JSON nor YAML"),
+    ],
+)
+def test_a_bad_schema_is_named(old, new, message, file, schema):
+    with pytest.raises(InputError, match=message):
+        load(write(file, ROWS), schema=write(schema, SCHEMA.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"label": "city"}, {"threshold": 1}, {"encoding": "ids"}, {"exclude": "age"}, {"categorical": 2}],
+)
+def test_a_setting_that_contradicts_the_schema_is_refused(settings, file, schema):
+    with pytest.raises(InputError, match=f"data.{next(iter(settings))} disagrees"):
+        load(write(file, ROWS), schema=schema, **settings)
+
+
+def test_reading_needs_the_runs_schema(file, schema):
+    inferred = load(write(file, clean_rows())).schema
+    with pytest.raises(InputError, match=r"set data\.schema"):
+        source(file).read(None)
+    with pytest.raises(InputError, match="differs from the run's schema"):
+        source(file, schema=schema).read(inferred)
