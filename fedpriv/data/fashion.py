@@ -78,7 +78,7 @@ class FashionMnist:
     def __post_init__(self) -> None:
         require(
             self.url.startswith(("https://", "http://")),
-            f"data.url={self.url} is not a web address: start it with https://, or use data.path for a folder.",
+            f"data.url={self.url} is not a web address: start it with https://, or use data.path.",
         )
 
     def load(self, request: DataRequest) -> FederatedData:
@@ -143,7 +143,7 @@ def _download(url: str, name: str, folder: Path) -> bytes:
             file.replace(folder / file.name)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
-            f"Could not download {url} to {folder} ({error}): set data.url to a mirror, or data.path to a copy."
+            f"Could not download {url} to {folder} ({error}): set data.url, or data.path to a copy."
         ) from None
     return content
 

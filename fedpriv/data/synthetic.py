@@ -61,7 +61,7 @@ class Synthetic:
         held_out = clients.generate(first + np.arange(self.test_examples), each=1)
         note = (
             f"{clients.population:,} synthetic clients hold {self.examples_per_client:,} examples each, of "
-            f"{self.features:,} features and {self.classes:,} classes; {self.test_examples:,} more are held out."
+            f"{self.features:,} features and {self.classes:,} classes; {self.test_examples:,} are held out."
         )
         return FederatedData(
             clients, held_out, TaskSpec("classification", (self.features,), self.classes), (note,)

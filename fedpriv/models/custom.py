@@ -27,7 +27,7 @@ class Custom:
     def __post_init__(self) -> None:
         require(
             isinstance(self.target, str) and bool(self.target),
-            "model=custom needs the import path of your class or function: set model._target_=my_module.MyNet.",
+            "model=custom needs the import path of your class: set model._target_=my_module.MyNet.",
         )
 
     def build(self, task: TaskSpec) -> "nn.Module":

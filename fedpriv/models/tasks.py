@@ -151,6 +151,8 @@ def _class_scores(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, f
 
 def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
     """The chance that a positive example outranks a negative one, a tie counting half."""
+    if np.isnan(margins).any():
+        return math.nan
     negatives = np.sort(margins[~positive])
     below = np.searchsorted(negatives, margins[positive], "left")
     not_above = np.searchsorted(negatives, margins[positive], "right")

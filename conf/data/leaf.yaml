@@ -1,0 +1,14 @@
+# The JSON format of the LEAF benchmark.
+name: leaf
+path: null  # a .json file, a folder of them, or a folder that holds train/ and test/
+test_path: null  # a separate test set, in the same form
+test_fraction: 0.2  # held out for scoring when there is no test set
+hold_out: users  # whole users, or rows: that share of every user's examples
+schema: null  # a public schema.json; null infers one, outside the guarantee
+task: auto  # classification, regression or next_token
+shape: null  # of one example; null reads 784 numbers as [1, 28, 28]
+mean: null  # public constants for (x - mean) / std; null infers them, outside the guarantee
+std: null  # set it with mean
+tokens: auto  # character or word; auto is characters for next_token, and words otherwise
+length: 64  # tokens in an example
+vocabulary_size: 2000  # the commonest tokens to keep

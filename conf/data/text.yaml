@@ -1,0 +1,20 @@
+# Text by user, with labels or for next-token prediction.
+name: text
+path: null  # a file, or a folder of them
+test_path: null  # a separate test set, in the same form
+test_fraction: 0.2  # held out for scoring when there is no test set
+hold_out: users  # whole users, or rows: that share of every user's examples
+schema: null  # a public schema.json; null infers one, outside the guarantee
+format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or document (a text a file)
+text: text  # the column or field of texts; in a table, a position from 1 also works
+label: null  # the column of labels; without any, the task is next_token
+user: null  # the column of user ids
+names: []  # the columns of a table with no header
+separator: null  # of a table; null finds it
+pattern: "*"  # the files to read in a folder
+folders: users  # what each file or folder in data.path stands for: users, classes or none
+drop_users: []  # user ids to leave out
+task: auto  # classification, regression or next_token
+tokens: auto  # character or word; auto is characters for next_token, and words otherwise
+length: 64  # tokens in an example
+vocabulary_size: 2000  # the commonest tokens to keep

@@ -1,0 +1,105 @@
+"""Finding and opening the user's files, within the size limits."""
+
+import codecs
+import gzip
+import importlib
+import zlib
+from pathlib import Path
+from types import ModuleType
+
+from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
+
+MIB = 2**20
+MOST_ARRAY_BYTES = 4096 * MIB
+"""Of a source's prepared inputs and targets, which are held in memory."""
+_GZIP_MAGIC = b"\x1f\x8b"
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def optional_library(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This data source needs {module} ({error}): install the `{extra}` extra, "
+            f"with pip install 'fedpriv[{extra}]'."
+        ) from None
+
+
+def existing(key: str, value: str | None) -> Path:
+    require(bool(value), f"{key} is missing: give the path of your data.")
+    path = Path(str(value)).expanduser()
+    require(path.exists(), f"{key}={value} does not exist: check the path, which starts from {Path.cwd()}.")
+    return path
+
+
+def files_under(path: Path, pattern: str = "*") -> list[Path]:
+    """The file itself, or a folder's files at any depth, in order and without the hidden ones."""
+    if not path.is_dir():
+        return [path]
+    found, visited, folders = [], set(), [path]
+    while folders:
+        folder = folders.pop()
+        if folder.resolve() in visited:
+            continue
+        visited.add(folder.resolve())
+        try:
+            entries = sorted(folder.iterdir(), reverse=True)
+        except OSError as error:
+            raise InputError(f"{folder} cannot be listed ({error.strerror}): check its owner.") from None
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+                continue
+            if entry.is_dir():
+                folders.append(entry)
+            elif entry.match(pattern):
+                found.append(entry)
+    return sorted(found)
+
+
+def train_and_test(path: Path) -> tuple[Path, Path | None]:
+    """The `train` and `test` folders inside `path`, or `path` alone where it has no `train` folder."""
+    if not (path / "train").is_dir():
+        return path, None
+    return path / "train", path / "test" if (path / "test").is_dir() else None
+
+
+def plain_name(file: Path) -> Path:
+    """The name without `.gz`."""
+    return Path(file.stem if file.suffix.lower() == ".gz" else file.name)
+
+
+def read_text(file: Path, most_bytes: int) -> str:
+    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252; gzipped or not. Lines end in `\\n`."""
+    too_large = f"{file} is past the limit of {most_bytes // MIB:,} MiB, unpacked: use a part of it."
+    try:
+        require(file.stat().st_size <= most_bytes, too_large)
+        with file.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
+            content = bytearray()
+            while len(content) <= most_bytes and (piece := stream.read(MIB)):
+                content += piece
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{file} cannot be read ({error}): check that it is a whole, readable file."
+        ) from None
+    require(len(content) <= most_bytes, too_large)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{file} is not text in a known encoding: save it as UTF-8, or leave it out.")
+
+
+def check_size(size: int) -> None:
+    """Call it before allocating `size` bytes of examples."""
+    require(
+        size <= MOST_ARRAY_BYTES,
+        f"The examples would take at least {size // MIB:,} MiB of memory, past the limit of "
+        f"{MOST_ARRAY_BYTES // MIB:,} MiB: use fewer or smaller ones.",
+    )

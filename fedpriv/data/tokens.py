@@ -1,0 +1,82 @@
+"""Text as rows of token ids."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Literal
+
+import numpy as np
+
+from fedpriv.core.task import NO_TARGET, PADDING
+from fedpriv.data.files import check_size
+
+Unit = Literal["character", "word"]
+
+RESERVED = ("<padding>", "<unknown>", "<start>")
+UNKNOWN, START = 1, 2
+_WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
+
+
+def split(text: str, unit: Unit) -> Sequence[str]:
+    """Characters keep their case. Words are lower-cased, and each punctuation mark is one."""
+    text = unicodedata.normalize("NFC", text)
+    return text if unit == "character" else _WORD.findall(text.lower().replace("’", "'"))
+
+
+def commonest(texts: Iterable[str], unit: Unit, size: int) -> tuple[str, ...]:
+    """In alphabetical order, which says nothing more about how often each occurs."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(split(text, unit))
+    return tuple(sorted(sorted(counts, key=lambda token: (-counts[token], token))[:size]))
+
+
+class Encoder:
+    def __init__(self, vocabulary: Sequence[str], unit: Unit, length: int) -> None:
+        self._ids = {token: index for index, token in enumerate(vocabulary, len(RESERVED))}
+        self._unit: Unit = unit
+        self._length = length
+
+    def beginnings(self, texts: Sequence[str]) -> np.ndarray:
+        """A row for each text: its first tokens."""
+        return self._rows(
+            (self._encode(split(text, self._unit)[: self._length]) for text in texts), len(texts)
+        )
+
+    def prompts(self, texts: Sequence[str]) -> np.ndarray:
+        """A row for each text: its last tokens, from which a model predicts the next."""
+        marked = ([START, *self._encode(split(text, self._unit))] for text in texts)
+        return self._rows((ids[-self._length :] for ids in marked), len(texts))
+
+    def windows(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Inputs, next-token targets, and the text that each row was cut from.
+
+        Every known token is a target exactly once. An unknown one is not scored: guessing it helps nobody.
+        """
+        encoded = [np.array(self._encode(split(text, self._unit)), np.int32) for text in texts]
+        counts = np.array([-(-len(ids) // self._length) for ids in encoded], np.int64)
+        check_size(2 * 8 * int(counts.sum()) * self._length)
+        x, y = (np.full(counts.sum() * self._length, fill, np.int64) for fill in (PADDING, NO_TARGET))
+        for ids, start in zip(encoded, (np.cumsum(counts) - counts) * self._length, strict=True):
+            if len(ids):
+                x[start] = START
+                x[start + 1 : start + len(ids)] = ids[:-1]
+                y[start : start + len(ids)] = ids
+        y[y == UNKNOWN] = NO_TARGET
+        return (
+            x.reshape(-1, self._length),
+            y.reshape(-1, self._length),
+            np.repeat(np.arange(len(texts)), counts),
+        )
+
+    def _encode(self, tokens: Sequence[str]) -> list[int]:
+        return list(map(self._ids.get, tokens, repeat(UNKNOWN)))
+
+    def _rows(self, rows: Iterable[list[int]], count: int) -> np.ndarray:
+        check_size(8 * count * self._length)
+        x = np.full((count, self._length), PADDING, np.int64)
+        for row, ids in zip(x, rows, strict=True):
+            row[: len(ids)] = ids
+        return x
