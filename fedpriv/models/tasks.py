@@ -19,9 +19,9 @@ Metric = Callable[[Tensor, Tensor], float | Tensor]
 """The outputs and targets of the whole held-out set → one number."""
 Device = torch.device | str
 
-_BATCH_VALUES = 2**18
+_BATCH_VALUES = 2**16
 """Input values in a batch. A token counts as `_TOKEN_VALUES`, for the activations it gives rise to."""
-_TOKEN_VALUES = 32
+_TOKEN_VALUES = 8
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -58,7 +58,8 @@ def loss_for(task: TaskSpec) -> Loss:
 def predict(model: nn.Module, x: np.ndarray | Tensor, device: Device) -> Tensor:
     """The model's raw outputs, on the CPU. The model is moved to `device`."""
     with _evaluating(model, device):
-        return torch.cat([model(_tensor(x[rows], device)).cpu() for rows in _batches(x)])
+        forward = _channels_last(model)
+        return torch.cat([forward(_tensor(x[rows], device)).cpu() for rows in _batches(x)])
 
 
 def evaluate(
@@ -110,6 +111,19 @@ def _evaluating(model: nn.Module, device: Device) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def _channels_last(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Pooling is several times faster in that layout. Only stock layers get it, since it breaks `view`."""
+    layers = [type(module) for module in model.modules()]
+    if nn.MaxPool2d not in layers or not all(
+        kind.__module__.startswith("torch.nn.modules") for kind in layers
+    ):
+        return model
+    kernels = {
+        n: p.to(memory_format=torch.channels_last) for n, p in model.named_parameters() if p.dim() == 4
+    }
+    return lambda x: torch.func.functional_call(model, kernels, (x,))
 
 
 def _tensor(values: np.ndarray | Tensor, device: Device) -> Tensor:

@@ -91,3 +91,11 @@ def test_predict_is_batched_in_eval_mode_and_changes_nothing(monkeypatch):
 def test_losses_can_be_sent_to_workers(kind):
     loss = loss_for(TaskSpec(kind, (1,), 2))
     assert pickle.loads(pickle.dumps(loss)) is loss
+
+
+def test_the_faster_layout_for_pooling_gives_the_same_outputs():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 2))
+    x = torch.randn(5, 2, 6, 6)
+    torch.testing.assert_close(predict(model, x, "cpu"), model(x))
+    assert model[0].weight.is_contiguous()
