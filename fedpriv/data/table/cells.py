@@ -122,7 +122,18 @@ def join_cells(tables: Sequence[Cells]) -> Cells:
         tuple(table.files[0] for table in tables),
         np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
         np.concatenate([table.rows for table in tables]),
-        notes=tuple(note for table in tables for note in table.notes),
+        notes=_merged_notes(tables),
+    )
+
+
+def _merged_notes(tables: Sequence[Cells]) -> tuple[str, ...]:
+    """What holds for many files is said once."""
+    alike: dict[str, tuple[str, list[str]]] = {}
+    for table in tables:
+        for note in table.notes:
+            alike.setdefault(note.replace(table.files[0], "", 1), (note, []))[1].append(table.files[0])
+    return tuple(
+        note + (f" Likewise {listed(files[1:], 5)}." if files[1:] else "") for note, files in alike.values()
     )
 
 

@@ -57,7 +57,7 @@ def read_bytes(path: Path) -> bytes:
             with gzip.open(file) as stream:
                 while piece := stream.read(1 << 22):
                     unpacked += len(piece)
-                    limits.check_size(path.name, size, unpacked, limits.FILE_BYTES)
+                    limits.check_size(path.name, file.tell(), unpacked, limits.FILE_BYTES)
                     pieces.append(piece)
             return b"".join(pieces)
     except (gzip.BadGzipFile, EOFError, zlib.error):

@@ -11,7 +11,7 @@ from fedpriv.data.table import limits
 from fedpriv.data.table.cells import Cells, join_cells, read_cells
 from fedpriv.data.table.cleaning import Conventions, blank_markers, settle
 from fedpriv.data.table.identifiers import named_like_identifier
-from fedpriv.data.table.schema import Measure, Schema
+from fedpriv.data.table.schema import Feature, Measure, Schema
 from fedpriv.data.table.source import Table
 from fedpriv.data.table.words import column_key, listed
 
@@ -105,10 +105,17 @@ def prepare(
 
 def from_schema(schema: Schema, *, labelled: bool) -> Selection:
     label = schema.label
-    measured = [feature.column for feature in schema.features if isinstance(feature, Measure)]
+    measured = [feature.column for feature in schema.features if _holds_numbers(feature)]
     measured += [label.column] if labelled and label.classes is None else []
     markers = {feature.column: feature.missing for feature in schema.features} | {label.column: label.missing}
     return Selection(label.column if labelled else None, None, tuple(schema.inputs), tuple(measured), markers)
+
+
+def _holds_numbers(feature: Feature) -> bool:
+    """Categories from 1000 up count too, since a file may write them as 1,000."""
+    return isinstance(feature, Measure) or any(
+        len(text) > 3 and text.isdigit() for text in feature.categories
+    )
 
 
 def _found(cells: Cells, value: Any, setting: str) -> list[str]:
@@ -190,6 +197,7 @@ def _with_settings(
         }
 
     label, inputs = schema.label, set(schema.inputs)
+    measures = {feature.column for feature in schema.features if isinstance(feature, Measure)}
     agreements = {
         "label": selection.label is None or keys(table.label) <= {label.column},
         "threshold": table.threshold in (None, label.threshold),
@@ -197,7 +205,7 @@ def _with_settings(
         "encoding": table.encoding in ("onehot", schema.encoding),
         "columns": table.columns is None or inputs <= keys(table.columns) | keys(table.categorical),
         "exclude": not inputs & keys(table.exclude),
-        "categorical": not set(selection.measured) & keys(table.categorical),
+        "categorical": not measures & keys(table.categorical),
     }
     for key, agrees in agreements.items():
         require(agrees, f"data.{key} disagrees with the schema: leave it out, or change the schema.")

@@ -78,7 +78,8 @@ def test_too_many_rows_or_columns_are_refused(file, monkeypatch):
 
 
 def test_a_missing_library_names_the_extra():
-    code = "import sys; sys.modules['pyarrow'] = None; from fedpriv.data.table.source import *; Table().read(None)"
+    code = "import sys; sys.modules['pyarrow'] = None\n"
+    code += "import fedpriv.data.table.source as s; s.Table().read({})"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "InputError" in error
     assert "fedpriv[data]" in error

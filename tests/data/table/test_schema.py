@@ -56,6 +56,12 @@ def test_an_inferred_schema_is_accepted_back_and_stays_declared(settings, file, 
     np.testing.assert_array_equal(own.y, first.clients.y)
 
 
+def test_codes_written_with_thousands_marks_match_their_categories(file):
+    data = load(write(file, changed("age", lambda text: f"1,00{text[0]}")), encoding="ids", decimal="point")
+    assert data.schema["features"][0]["categories"][0] == "1001"
+    np.testing.assert_array_equal(source(file).read(data.schema).x, data.clients.x)
+
+
 def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
     rows = changed("score", lambda _: "1.234", every=99)
     data = load(write(file, rows[1:]), names=HEADER)

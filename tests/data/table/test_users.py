@@ -69,12 +69,19 @@ def sites(tmp_path):
     return tmp_path
 
 
-def test_each_file_is_a_user_and_few_users_give_up_rows(sites, tmp_path_factory):
+def test_each_file_is_a_user_and_few_users_give_up_rows(sites):
     data = load(sites, user=None, names=HEADER)
     assert data.clients.sizes(np.arange(3)).tolist() == [20, 20, 20]
     assert "survey.names" in said(data)
     assert load(sites, user=None, names=HEADER, hold_out="users").clients.population == 2
     assert load(sites / "*.data", user=None, names=HEADER).clients.population == 2
+
+
+def test_a_note_on_many_files_is_said_once(sites):
+    notes = load(sites / "*.data", user=None, label=7).notes
+    assert [note for note in notes if "no header" in note] == [
+        "north.data has no header: its columns are column_1 to column_7. Likewise south.data."
+    ]
 
 
 def test_a_person_in_two_files_is_one_user(sites, tmp_path_factory):
