@@ -13,6 +13,9 @@ from typing import Any
 
 from fedpriv.core.errors import InputError
 
+SENSITIVITY = {"add_remove": 1.0, "zero_out": 1.0, "replace_one": 2.0}
+"""How far one unit can move a sum of vectors of norm 1, under each adjacency."""
+
 
 def _settle(event: object, **limits: float) -> None:
     """Check that each named field is in (0, limit], and store it as a float.
@@ -42,6 +45,32 @@ class Gaussian:
 
     def __post_init__(self) -> None:
         _settle(self, noise_multiplier=math.inf)
+
+
+@dataclass(frozen=True)
+class Skellam:
+    """Integer noise of this total variance on each coordinate (Agarwal, Kairouz and Liu 2021)."""
+
+    variance: float
+    l2_sensitivity: float
+    l1_sensitivity: float
+
+    def __post_init__(self) -> None:
+        _settle(self, variance=math.inf, l2_sensitivity=math.inf, l1_sensitivity=math.inf)
+
+
+@dataclass(frozen=True)
+class DiscreteGaussianSum:
+    """The sum of `shares` discrete Gaussians on each coordinate (Kairouz, Liu and Steinke 2021)."""
+
+    scale: float
+    shares: int
+    l2_sensitivity: float
+    dimension: int
+
+    def __post_init__(self) -> None:
+        _settle(self, scale=math.inf, l2_sensitivity=math.inf)
+        _count(self, "shares", "dimension")
 
 
 @dataclass(frozen=True)
@@ -78,10 +107,12 @@ class Repeated:
         _count(self, "count")
 
 
-Event = Gaussian | PoissonSampled | FixedSampled | Repeated
+Event = Gaussian | Skellam | DiscreteGaussianSum | PoissonSampled | FixedSampled | Repeated
 
 _KINDS: dict[str, Any] = {
     "gaussian": Gaussian,
+    "skellam": Skellam,
+    "discrete_gaussian_sum": DiscreteGaussianSum,
     "poisson_sampled": PoissonSampled,
     "fixed_sampled": FixedSampled,
     "repeated": Repeated,

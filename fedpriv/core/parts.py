@@ -40,7 +40,7 @@ class Registry(Generic[T]):
 def parse(cls: type[T], values: Any, key: str) -> T:
     """Build the dataclass `cls` from `values`, found under `key`. Unknown keys and wrong types are refused."""
     prefix = f"{key}." if key else ""
-    kinds = _field_types(cls)
+    kinds = _field_types(typing.cast(Any, cls))
     if not isinstance(values, Mapping):
         raise InputError(f"{key} holds several settings: set one of {', '.join(prefix + k for k in kinds)}.")
     for name in values:

@@ -1,0 +1,86 @@
+"""From events to ε, and from a target ε back to the noise or the number of rounds that it allows."""
+
+import bisect
+import functools
+import importlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from fedpriv.accounting.events import Event, Repeated
+from fedpriv.core.checks import fraction, one_of
+from fedpriv.core.errors import InputError
+
+ACCOUNTANTS = ("rdp", "pld")
+NOISE_RANGE = (0.01, 1e6)
+
+
+def epsilon(events: Iterable[Event], delta: float, accountant: str = "rdp") -> float:
+    """The ε of all these events together, at `delta`."""
+    fraction("privacy.delta", delta)
+    one_of("privacy.accountant", accountant, ACCOUNTANTS)
+    counts: Counter[Event] = Counter()
+    for event in events:
+        times = 1
+        while isinstance(event, Repeated):
+            times, event = times * event.count, event.event
+        counts[event] += times
+    return _epsilon(tuple(sorted(counts.items(), key=repr)), delta, accountant) if counts else 0.0
+
+
+@functools.lru_cache(maxsize=4096)
+def _epsilon(counts: tuple[tuple[Event, int], ...], delta: float, accountant: str) -> float:
+    module = importlib.import_module(f"fedpriv.accounting.{accountant}")
+    return float(module.epsilon(dict(counts), delta))
+
+
+def checked_delta(key: str, delta: float | None, population: int) -> float:
+    """`delta`, or by default 1e-5 and lower where the population calls for it."""
+    if delta is None:
+        return min(1e-5, float(f"1e-{len(str(population))}"))
+    fraction(key, delta)
+    if delta * population >= 1:
+        raise InputError(
+            f"{key}={delta:g} would allow publishing the data of one in {population:,} outright: "
+            f"use a value well below {1 / population:.1g}."
+        )
+    return delta
+
+
+def calibrate(
+    event_for: Callable[[float], Event], target: float, delta: float, accountant: str, key: str = "privacy"
+) -> float:
+    """A noise multiplier whose event costs at most `target`, and within about 0.1% of it."""
+    from scipy.optimize import brentq
+
+    @functools.cache
+    def excess(log_noise: float) -> float:
+        spent = epsilon([event_for(math.exp(log_noise))], delta, accountant)
+        return math.log(min(max(spent, 1e-30), 1e30) / target)
+
+    lowest, highest = (math.log(end) for end in NOISE_RANGE)
+    low = high = math.log(2.0)
+    while excess(high) > 0:
+        low, high = high, high + 1.0
+        if high > highest:
+            raise InputError(
+                f"No amount of noise reaches {key}.epsilon={target} with these settings: raise it, "
+                "or lower `rounds`."
+            )
+    while excess(low) <= 0:
+        low, high = low - 0.7, low
+        if low < lowest:
+            raise InputError(f"{key}.epsilon={target} needs next to no noise: lower it, or use privacy=none.")
+    found = brentq(excess, low, high, xtol=1e-4)
+    while excess(found) > 0:
+        found += 1e-4
+    return math.exp(found)
+
+
+def affordable(event: Event, cap: float, delta: float, accountant: str, most: int) -> int:
+    """How many times, up to `most`, the event can happen within ε = `cap`."""
+
+    def over(count: int) -> bool:
+        return epsilon([Repeated(count, event)], delta, accountant) > cap
+
+    return bisect.bisect_left(range(1, most + 1), True, key=over) if over(most) else most

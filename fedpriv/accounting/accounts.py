@@ -1,0 +1,140 @@
+"""Accounts, the charges made to them and the guarantees that follow."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.accounting.accountant import epsilon
+from fedpriv.accounting.events import Event, Repeated
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """(ε, δ)-differential privacy for each `unit`, against `observer`."""
+
+    epsilon: float
+    delta: float
+    unit: str
+    """`user` or `record`."""
+    observer: str
+    """`server`, or `others`: everyone who sees the models but is not the server."""
+    adjacency: str
+    """`add_remove`, `replace_one` or `zero_out`."""
+    accountant: str
+
+    @property
+    def method(self) -> str:
+        return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant.upper()} accountant"
+
+    def __str__(self) -> str:
+        observer = "the server" if self.observer == "server" else "everyone but the server"
+        return f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {self.unit}, against {observer}"
+
+
+def rounded_up(value: float) -> str:
+    """ε for people to read: never below the true figure."""
+    digits = 2 if value >= 0.1 else 4
+    return f"{np.ceil(value * 10**digits - 1e-9) / 10**digits:.{digits}f}"
+
+
+@dataclass(frozen=True)
+class Account:
+    """One guarantee's terms, fixed before round one."""
+
+    name: str
+    unit: str
+    observers: tuple[str, ...]
+    adjacency: str
+    delta: float
+    accountant: str
+    cap: float | None
+    """The ε that must not be passed."""
+    public_participations: int | None = None
+    """Set where clients are charged one by one but who took part is secret. The guarantee then assumes a
+    client that took part as often as the rules allow, so it says nothing about the sample."""
+
+    def guarantees(self, spent: float) -> list[Guarantee]:
+        return [
+            Guarantee(spent, self.delta, self.unit, observer, self.adjacency, self.accountant)
+            for observer in self.observers
+        ]
+
+
+@dataclass(frozen=True)
+class Charge:
+    account: str
+    event: Event
+    clients: np.ndarray | None
+    """Who pays. `None` is everyone, sampled or not."""
+
+
+class Balance:
+    """What each client has spent from one account."""
+
+    def __init__(self, account: Account, population: int) -> None:
+        self.account = account
+        self._population = population
+        self._shared: Counter[Event] = Counter()
+        self._personal: dict[Event, np.ndarray] = {}
+        self._rounds: Counter[Event] = Counter()
+
+    def add(self, charge: Charge) -> None:
+        if charge.clients is None:
+            self._shared[charge.event] += 1
+            return
+        if charge.event not in self._personal:
+            self._personal[charge.event] = np.zeros(self._population, np.int32)
+        self._personal[charge.event][charge.clients] += 1
+        self._rounds[charge.event] += 1
+
+    def after(self, charges: Iterable[Charge]) -> "Balance":
+        """A copy with these charges made too."""
+        copy = Balance(self.account, self._population)
+        copy._shared, copy._rounds = self._shared.copy(), self._rounds.copy()
+        copy._personal = {event: counts.copy() for event, counts in self._personal.items()}
+        for charge in charges:
+            copy.add(charge)
+        return copy
+
+    def worst_events(self) -> list[Event]:
+        """The events of the client who has spent most."""
+        if not self._personal:
+            return self._events(())
+        tops = np.array([counts.max() for counts in self._personal.values()])
+        if self.account.public_participations is not None:
+            allowed = [
+                min(self._rounds[event], self.account.public_participations) for event in self._personal
+            ]
+            return self._events(np.maximum(tops, allowed))
+        if len(tops) == 1:
+            return self._events(tops)
+        return max((self._events(history) for history in self._histories()[0]), key=self._epsilon)
+
+    def most_turns(self) -> int:
+        """How often the client who took part most often has been charged for it."""
+        return int(np.max(sum(self._personal.values())))
+
+    def epsilon(self) -> float:
+        return self._epsilon(self.worst_events())
+
+    def client_epsilons(self) -> np.ndarray:
+        if not self._personal:
+            return np.full(self._population, self.epsilon())
+        histories, which = self._histories()
+        return np.array([self._epsilon(self._events(history)) for history in histories])[which]
+
+    def guarantees(self) -> list[Guarantee]:
+        return self.account.guarantees(self.epsilon())
+
+    def _histories(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct rows of event counts, and each client's row."""
+        return np.unique(np.stack(list(self._personal.values()), axis=1), axis=0, return_inverse=True)
+
+    def _events(self, history: Iterable[int]) -> list[Event]:
+        counts = [*self._shared.items(), *zip(self._personal, history, strict=True)]
+        return [Repeated(int(count), event) for event, count in counts if count]
+
+    def _epsilon(self, events: list[Event]) -> float:
+        return epsilon(events, self.account.delta, self.account.accountant)

@@ -1,0 +1,74 @@
+"""Rényi DP accounting. dp-accounting does all but the two curves that it lacks."""
+
+import functools
+import logging
+import math
+from collections.abc import Mapping
+
+import dp_accounting as dp
+import numpy as np
+
+from fedpriv.accounting import events as ev
+from fedpriv.core.errors import InputError
+
+ORDERS = np.array(dp.rdp.rdp_privacy_accountant.DEFAULT_RDP_ORDERS, dtype=float)
+
+
+def epsilon(counts: Mapping[ev.Event, int], delta: float) -> float:
+    total = sum(count * curve(event) for event, count in counts.items())
+    return float(dp.rdp.compute_epsilon(ORDERS.tolist(), np.asarray(total).tolist(), delta)[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def curve(event: ev.Event) -> np.ndarray:
+    """The event's Rényi divergence at each of `ORDERS`; infinite where no bound is known."""
+    match event:
+        case ev.Gaussian(z):
+            values = _library_curve(dp.GaussianDpEvent(z))
+        case ev.PoissonSampled(rate, ev.Gaussian(z)):
+            values = _library_curve(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(z)))
+        case ev.FixedSampled(population, cohort, ev.Gaussian(z)):
+            sampled = dp.SampledWithoutReplacementDpEvent(population, cohort, dp.GaussianDpEvent(z))
+            values = _library_curve(sampled, dp.NeighboringRelation.REPLACE_ONE)
+        case ev.Skellam():
+            values = _skellam(event)
+        case ev.DiscreteGaussianSum():
+            values = _discrete_gaussian_sum(event)
+        case _:
+            raise InputError(
+                f"privacy.accountant=rdp has no analysis of {event}: change the sampler or noise."
+            )
+    # Rounding can leave a negative or NaN value, which the conversion would read as ε = 0.
+    return np.where(values >= 0, values, np.inf)
+
+
+def _library_curve(
+    event: dp.DpEvent, relation: dp.NeighboringRelation = dp.NeighboringRelation.ADD_OR_REMOVE_ONE
+) -> np.ndarray:
+    # The library warns about each order whose series does not converge, and rightly leaves that order out.
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        return np.asarray(dp.rdp.RdpAccountant(ORDERS.tolist(), relation).compose(event).rdp)
+    finally:
+        logging.disable(previous)
+
+
+def _skellam(event: ev.Skellam) -> np.ndarray:
+    """Agarwal, Kairouz and Liu 2021. The bound is proved for whole orders only."""
+    squared, l1, variance = event.l2_sensitivity**2, event.l1_sensitivity, event.variance
+    excess = np.minimum(((2 * ORDERS - 1) * squared + 6 * l1) / (4 * variance**2), 3 * l1 / (2 * variance))
+    return np.where(ORDERS % 1 == 0, ORDERS * squared / (2 * variance) + excess, np.inf)
+
+
+def _discrete_gaussian_sum(event: ev.DiscreteGaussianSum) -> np.ndarray:
+    """Kairouz, Liu and Steinke 2021. `gap` bounds how far the sum is from one discrete Gaussian."""
+    if event.scale < 0.5:
+        return np.full_like(ORDERS, np.inf)
+    k = np.arange(1, event.shares)
+    gap = 10 * np.exp(-2 * math.pi**2 * event.scale**2 * k / (k + 1)).sum()
+    ratio = event.l2_sensitivity / (event.scale * math.sqrt(event.shares))
+    return np.minimum(
+        ORDERS * ratio**2 / 2 + gap * event.dimension,
+        ORDERS * (ratio + gap * math.sqrt(event.dimension)) ** 2 / 2,
+    )
