@@ -1,0 +1,110 @@
+"""Distributed DP: each client adds a share of integer noise, and only the secure sum is ever seen."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import fft
+
+from fedpriv.accounting.events import Event
+from fedpriv.core.modular import signed
+from fedpriv.mechanisms.clippers import Bounded
+from fedpriv.mechanisms.noise import IntegerNoise, Shares
+from fedpriv.mechanisms.placements import Sent, Streams, chunks
+
+_WRAP_STDS = 4.0  # a wrap after the noise costs accuracy only
+_LARGEST_SHARE_STD = 2.0**12  # keeps floating-point error in the integer samplers negligible
+_ROUNDING_TRIES = 64
+
+
+def rounded_norm(scale: float, dimension: int) -> float:
+    """The L2 norm that stochastic rounding of a vector of norm `scale` keeps with probability 1 − e^(−1/2)."""
+    root = math.sqrt(dimension)
+    return min(scale + root, math.sqrt(scale**2 + dimension / 4 + scale + root / 2))
+
+
+def round_within(vector: np.ndarray, limit: float, generator: np.random.Generator) -> np.ndarray:
+    """Round at random, without bias, and redraw until the norm is within `limit`."""
+    floor = np.floor(vector)
+    remainder = vector - floor
+    for _ in range(_ROUNDING_TRIES):
+        candidate = floor + (generator.random(len(vector)) < remainder)
+        if np.square(candidate).sum() <= limit**2:
+            return candidate.astype(np.int64)
+    return vector.astype(np.int64)  # towards zero, which always fits
+
+
+@dataclass(frozen=True)
+class Distributed:
+    """Rotate, scale, round, add a share of the noise, reduce modulo 2^bits (Kairouz, Liu and Steinke 2021;
+    Agarwal, Kairouz and Liu 2021).
+
+    Protects a user whose updates are replaced by zeros, with sensitivity `rounded_norm` in integer units. It
+    trusts secure aggregation, and that at least `honest` of the summed clients keep their noise to themselves.
+    `noise_multiplier` is the std of those clients' shares together, over the clip norm.
+    """
+
+    dimension: int
+    bits: int
+    noise: IntegerNoise
+    noise_multiplier: float
+    cohort: int
+    honest: int
+
+    at_clients = True
+
+    @cached_property
+    def length(self) -> int:
+        return int(fft.next_fast_len(self.dimension, real=True))
+
+    @cached_property
+    def scale(self) -> float:
+        """Integer steps per clip norm: the most at which the cohort's sum rarely wraps."""
+        room = max((2**self.bits / (2 * _WRAP_STDS)) ** 2 - self.cohort / 4, 1e-6)
+        share = self.noise_multiplier / math.sqrt(self.honest)
+        fitting = math.sqrt(room / (self.cohort**2 / self.length + self.cohort * share**2))
+        return min(fitting, _LARGEST_SHARE_STD / share, 2.0**24)
+
+    @cached_property
+    def shares(self) -> Shares:
+        std = self.noise_multiplier * self.scale / math.sqrt(self.honest)
+        return Shares(std, self.honest, self.length, rounded_norm(self.scale, self.length))
+
+    @property
+    def event(self) -> Event | None:
+        return self.noise.sum_event(self.shares)
+
+    @property
+    def sent_norm(self) -> float:
+        return math.inf  # the server never sees one client's vector
+
+    @property
+    def too_coarse(self) -> bool:
+        return self.shares.std < 1 or self.shares.l2_sensitivity > 2 * self.scale
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.noise_multiplier * math.sqrt(cohort / self.honest)
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        signs = self._signs(streams)
+        for chunk in chunks(len(clients), self.length):
+            rows = torch.cat(bounded.rows(chunk), dim=1).cpu().double().numpy()
+            # Random signs and a cosine transform spread any vector evenly over the coordinates.
+            rotated = fft.dct(rows * signs, n=self.length, norm="ortho") * self.scale
+            integers = np.empty(rotated.shape, np.int64)
+            for index, client in enumerate(clients[chunk]):
+                secret = streams.secret.child("noise", client)
+                share, event = self.noise.draw_share(self.shares, secret.generator())
+                rounding = secret.child("rounding").generator()
+                integers[index] = round_within(rotated[index], self.shares.l2_sensitivity, rounding) + share
+            yield Sent(clients[chunk], integers.sum(0) if summed else integers, event)
+
+    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
+        rotated = signed(total, self.bits) / self.scale
+        return fft.idct(rotated, norm="ortho")[: self.dimension] * self._signs(streams), None
+
+    def _signs(self, streams: Streams) -> np.ndarray:
+        return streams.public.child("rotation").generator().choice([-1.0, 1.0], self.dimension)

@@ -1,0 +1,184 @@
+"""Where the noise is added: nowhere, at the server, or by each client alone.
+
+A placement receives vectors of norm at most 1, so a noise multiplier is also a standard deviation here.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.accounting.events import SENSITIVITY, Event
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.mechanisms.clippers import Bounded
+from fedpriv.mechanisms.noise import RealNoise
+from fedpriv.mechanisms.wires import Wire
+
+_CHUNK_NUMBERS = 1 << 19  # rows are built a cache-sized chunk at a time
+LOCAL_TAIL = 10.0
+"""A locally noised coordinate is limited to this many standard deviations, which is post-processing."""
+
+
+@dataclass(frozen=True)
+class Streams:
+    """One round's randomness, as one party holds it."""
+
+    public: PublicStream
+    secret: SecretStream
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What some clients send: a vector each, or just their sum, and the noise that each of them drew."""
+
+    clients: np.ndarray
+    values: np.ndarray
+    event: Event | None
+
+
+class Placement(Protocol):
+    @property
+    def event(self) -> Event | None:
+        """What a round will emit, for the budget check that precedes it."""
+
+    @property
+    def at_clients(self) -> bool:
+        """Whether the clients draw the noise."""
+
+    @property
+    def bits(self) -> int | None: ...
+
+    @property
+    def length(self) -> int:
+        """Of a vector as it is sent."""
+
+    @property
+    def sent_norm(self) -> float:
+        """An honest client's vector, as it is sent, is no longer than this."""
+
+    @property
+    def too_coarse(self) -> bool:
+        """Whether there are too few bits to train with."""
+
+    def sum_noise_std(self, cohort: int) -> float: ...
+
+    def send(
+        self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool
+    ) -> Iterator[Sent]: ...
+
+    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
+        """The noisy sum of the unit vectors, and the noise that the server drew."""
+
+
+def chunks(count: int, length: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_NUMBERS // length)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _gathered(parts: tuple[Tensor, ...], summed: bool) -> np.ndarray:
+    """Rows, or their sum."""
+    if summed:
+        parts = tuple(part.sum(0) for part in parts)
+    return torch.cat(parts, dim=-1).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class _Wired:
+    length: int
+    wire: Wire
+
+    @property
+    def bits(self) -> int | None:
+        return self.wire.bits
+
+    @property
+    def too_coarse(self) -> bool:
+        return self.wire.too_coarse(self.length)
+
+
+@dataclass(frozen=True)
+class Central(_Wired):
+    """The server adds the noise to the exact sum (McMahan et al. 2018). With `noise=None` nobody does.
+
+    Protects a user, with sensitivity 1 (2 where users are replaced), trusting the server.
+    """
+
+    noise: RealNoise | None = None
+    noise_multiplier: float = 0.0
+    adjacency: str = "add_remove"
+
+    at_clients = False
+
+    @property
+    def event(self) -> Event | None:
+        if self.noise is None:
+            return None
+        return self.noise.event(self.noise_multiplier, SENSITIVITY[self.adjacency])
+
+    @property
+    def sent_norm(self) -> float:
+        return self.wire.scale
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.noise_multiplier
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        if summed and self.bits is None:
+            yield Sent(clients, bounded.total().cpu().numpy(), None)
+            return
+        for chunk in chunks(len(clients), self.length):
+            parts = tuple(self.wire.write(part) for part in bounded.rows(chunk))
+            yield Sent(clients[chunk], _gathered(parts, summed), None)
+
+    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
+        exact = self.wire.read(total)
+        if self.noise is None:
+            return exact, None
+        noise, event = self.noise.draw(
+            self.length, self.noise_multiplier, SENSITIVITY[self.adjacency], streams.secret.child("noise")
+        )
+        return exact + noise, event
+
+
+@dataclass(frozen=True)
+class Local(_Wired):
+    """Each client adds all the noise to its own vector.
+
+    Protects a user whose data is replaced by any other, with sensitivity 2, trusting only their own device.
+    """
+
+    noise: RealNoise
+    noise_multiplier: float
+
+    at_clients = True
+
+    @property
+    def event(self) -> Event | None:
+        return self.noise.event(self.noise_multiplier, SENSITIVITY["replace_one"])
+
+    @property
+    def sent_norm(self) -> float:
+        return self.wire.scale * (1 + self.noise_multiplier * (math.sqrt(self.length) + LOCAL_TAIL))
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.noise_multiplier * math.sqrt(cohort)
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        limit = 1 + LOCAL_TAIL * self.noise_multiplier
+        for chunk in chunks(len(clients), self.length):
+            rows = torch.cat(bounded.rows(chunk), dim=1).cpu().double().numpy()
+            for row, client in zip(rows, clients[chunk], strict=True):
+                stream = streams.secret.child("noise", client)
+                noise, event = self.noise.draw(
+                    self.length, self.noise_multiplier, SENSITIVITY["replace_one"], stream
+                )
+                row += noise
+            noisy = torch.from_numpy(rows).clamp_(-limit, limit).float()
+            yield Sent(clients[chunk], _gathered((self.wire.write(noisy),), summed), event)
+
+    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
+        return self.wire.read(total), None
