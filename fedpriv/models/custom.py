@@ -1,15 +1,13 @@
 """The user's own network, named by its import path."""
 
 import inspect
-import pkgutil
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.core.checks import require
 from fedpriv.core.errors import InputError
+from fedpriv.core.imports import imported
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import is_text
 
@@ -33,7 +31,7 @@ class Custom:
     def build(self, task: TaskSpec) -> "nn.Module":
         from torch import nn
 
-        factory = self._factory()
+        factory = imported("model._target_", str(self.target))
         try:
             offered = {"task": task} if "task" in inspect.signature(factory).parameters else {}
             model = factory(**(offered | dict(self.arguments)))
@@ -48,17 +46,6 @@ class Custom:
         )
         check_fit(model, task)
         return model
-
-    def _factory(self) -> Callable[..., Any]:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # `python -m` looks there, and the `fedpriv` script should too
-        try:
-            return pkgutil.resolve_name(str(self.target))
-        except Exception as error:
-            raise InputError(
-                f"model._target_={self.target} could not be imported ({type(error).__name__}: {error}): "
-                "give module.Name, with the module installed or in the current folder."
-            ) from error
 
 
 def check_fit(model: "nn.Module", task: TaskSpec) -> None:

@@ -1,0 +1,1 @@
+"""The plan, the client step, the coordinator and the run folder: one round, written once."""

@@ -1,0 +1,91 @@
+"""One round's traffic as the server sees it: what is sent, which replies count, and what they weighed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedpriv.core.randomness import SecretStream
+from fedpriv.federation.messages import Diagnostics, Request, Transport
+from fedpriv.federation.plan import Plan
+from fedpriv.mechanisms.mechanism import State
+from fedpriv.secagg.base import Answer
+
+
+class RoundExchange:
+    """The `Exchange` that a summation drives."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        transport: Transport,
+        number: int,
+        cohort: np.ndarray,
+        weights: np.ndarray,
+        state: State,
+        faults: SecretStream,
+    ) -> None:
+        self._plan, self._transport = plan, transport
+        self._number, self._cohort, self._weights, self._state = number, cohort, weights, state
+        chance = plan.settings.faults.dropout
+        self._lost = cohort[faults.generator().random(len(cohort)) < chance] if chance else cohort[:0]
+        self._answered: set[int] = set()
+        self._bytes_down = self._bytes_up = 0
+        self._diagnostics: list[Diagnostics] = []
+
+    def __call__(self, stage: str, clients: np.ndarray, personal: Mapping[int, bytes]) -> Iterator[Answer]:
+        request = Request(self._number, stage, clients, personal)
+        training = stage == self._plan.summation.training_stage
+        if training:
+            # Simulated dropouts vanish here, where recovering from them costs the protocol most.
+            request = replace(request, weights=self._weights, state=self._state)
+            request = request.to(np.setdiff1d(clients, self._lost, assume_unique=True))
+            shared = self._weights.nbytes + sum(value.nbytes for value in self._state.values())
+            self._bytes_down += shared * len(clients)
+        self._bytes_down += sum(map(len, personal.values()))
+        if not len(request.clients):
+            return
+        for reply in self._transport.exchange(request):
+            answer = reply.answer
+            self._bytes_up += sum(map(len, answer.personal.values()))
+            if training and reply.events != self._plan.client_events:
+                continue  # it did not draw the noise that the ledger is about to record
+            if answer.total is not None:
+                self._bytes_up += answer.total.nbytes * len(answer.clients)
+                answer = replace(answer, total=self._plan.mechanism.admit(answer.total, len(answer.clients)))
+            if training and (answer.total is not None or answer.personal):
+                self._answered.update(answer.clients.tolist())
+            if reply.diagnostics is not None:
+                self._diagnostics.append(reply.diagnostics)
+            yield answer
+
+    @property
+    def failures(self) -> dict[int, str]:
+        return {client: text for part in self._diagnostics for client, text in part.failures.items()}
+
+    @property
+    def fruitless(self) -> bool | None:
+        """Whether every client that was asked failed or fell silent. `None` if there was nobody to ask."""
+        if len(self._cohort) == len(self._lost):
+            return None
+        return not self._answered - self.failures.keys()
+
+    def diagnostics(self, clip_norm: float | None) -> dict[str, Any]:
+        """Outside the guarantee."""
+        found: dict[str, Any] = {"sampled": len(self._cohort), "answered": len(self._answered)}
+        if len(self._cohort):
+            found["bytes_down"] = round(self._bytes_down / len(self._cohort))
+        if self._answered:
+            found["bytes_up"] = round(self._bytes_up / len(self._answered))
+        if self._diagnostics:
+            norms = np.concatenate([part.norms for part in self._diagnostics])
+            losses = np.concatenate([part.losses for part in self._diagnostics])
+            found["median_update_norm"] = float(np.median(norms))
+            if clip_norm is not None:
+                found["clipped_fraction"] = float(np.mean(norms > clip_norm))
+            if np.isfinite(losses).any():
+                found["train_loss"] = float(losses[np.isfinite(losses)].mean(dtype=np.float64))
+        if failures := self.failures:
+            found["failed"], found["failure"] = len(failures), next(iter(failures.values()))[:500]
+        return found

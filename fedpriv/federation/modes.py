@@ -1,0 +1,182 @@
+"""The parts of the `privacy` group. A mode says whom it protects from whom, and where its noise goes."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fedpriv.accounting.accountant import ACCOUNTANTS, NOISE_RANGE
+from fedpriv.core.checks import between, fraction, one_of, positive, require
+from fedpriv.core.errors import InputError
+from fedpriv.core.parts import Registry
+from fedpriv.mechanisms import placements
+from fedpriv.mechanisms.noise import IntegerNoise, RealNoise
+from fedpriv.mechanisms.placements import Placement
+from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule
+from fedpriv.mechanisms.wires import FixedPoint, Floats, Wire
+from fedpriv.secagg.base import Aggregation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Either `epsilon`, for which the noise is found, or `noise_multiplier`, with `epsilon` as its cap."""
+
+    epsilon: float | None = None
+    delta: float | None = None
+    noise_multiplier: float | None = None
+
+    key: ClassVar[str] = "privacy"
+
+    def __post_init__(self) -> None:
+        positive(f"{self.key}.epsilon", self.epsilon)
+        fraction(f"{self.key}.delta", self.delta)
+        between(f"{self.key}.noise_multiplier", self.noise_multiplier, *NOISE_RANGE)
+
+    @property
+    def given(self) -> bool:
+        return self.epsilon is not None or self.noise_multiplier is not None
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a mode needs to know to place its noise."""
+
+    dimension: int
+    schedule: Schedule
+    sampler: Sampler
+    noise: RealNoise | IntegerNoise
+    aggregation: Aggregation
+
+    def wire(self, largest: float) -> Wire:
+        if not self.aggregation.modular:
+            return Floats()
+        most = self.schedule.expected_cohort if self.sampler.steady else self.schedule.population
+        return FixedPoint.fitting(self.aggregation.bits, most, largest, self.dimension)
+
+    def real_noise(self) -> RealNoise:
+        if not isinstance(self.noise, RealNoise):
+            raise InputError(
+                "This `noise` is shared among clients: use privacy=distributed, or noise=gaussian."
+            )
+        return self.noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mode(Budget):
+    """`privacy=none`, and what the other modes start from."""
+
+    accountant: str = "rdp"
+    max_participations: int | None = None
+    amplification: bool = True
+
+    unit: ClassVar[str | None] = None
+    observers: ClassVar[tuple[str, ...]] = ("server", "others")
+    trust: ClassVar[str] = "Nothing is protected: no noise is added."
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("privacy.accountant", self.accountant, ACCOUNTANTS)
+        between("privacy.max_participations", self.max_participations, 1)
+        require(
+            self.given or self.unit is None,
+            "privacy.epsilon and privacy.noise_multiplier are both null: give one, or use privacy=none.",
+        )
+
+    def secret_sample(self, sampler: Sampler) -> Amplification | None:
+        """What sampling earns here. Nothing, against a server that knows who took part."""
+        return None
+
+    def adjacency(self, sampler: Sampler) -> str:
+        return "zero_out"
+
+    def min_survivors(self, site: Site) -> int:
+        return 0
+
+    def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        return placements.Central(site.dimension, site.wire(1.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Central(Mode):
+    unit = "user"
+    observers = ("others",)
+    trust = "The server is trusted: it sees the exact sum of the clipped updates, and adds the noise."
+
+    def secret_sample(self, sampler: Sampler) -> Amplification | None:
+        return sampler.amplification if self.amplification else None
+
+    def adjacency(self, sampler: Sampler) -> str:
+        earned = self.secret_sample(sampler)
+        return earned.adjacency if earned else "zero_out"
+
+    def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        return placements.Central(
+            site.dimension, site.wire(1.0), site.real_noise(), noise_multiplier, self.adjacency(site.sampler)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Mode):
+    unit = "user"
+    trust = "Only the user's own device is trusted: it adds all the noise before anything is sent."
+
+    def adjacency(self, sampler: Sampler) -> str:
+        return "replace_one"
+
+    def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        wire = site.wire(1 + placements.LOCAL_TAIL * noise_multiplier)
+        return placements.Local(site.dimension, wire, site.real_noise(), noise_multiplier)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalDpSgd(Mode):
+    unit = "record"
+    trust = "Only the device that holds a record is trusted: it adds the noise at every training step."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distributed(Mode):
+    unit = "user"
+    trust = (
+        "The server is not trusted with the data, only to follow the secure-aggregation protocol: it sees a sum "
+        "that already holds every client's share of the noise."
+    )
+
+    def min_survivors(self, site: Site) -> int:
+        assert site.aggregation.dropout is not None
+        cohort = site.schedule.expected_cohort
+        return cohort - math.floor(site.aggregation.dropout * cohort + 1e-9)
+
+    def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        from fedpriv.mechanisms import distributed
+
+        aggregation, cohort = site.aggregation, site.schedule.expected_cohort
+        require(
+            aggregation.modular,
+            "secagg=none would show the server each client's small share of the noise: "
+            "privacy=distributed needs secagg=simulated or secagg=protocol.",
+        )
+        require(
+            site.sampler.steady,
+            "This `sampler` gives cohorts of random size, and privacy=distributed needs a known number of noise "
+            "shares: use sampler=min_separation or sampler=fixed.",
+        )
+        if not isinstance(site.noise, IntegerNoise):
+            raise InputError(
+                "privacy=distributed sums integers: use noise=skellam or noise=discrete_gaussian."
+            )
+        honest = self.min_survivors(site) - math.floor(aggregation.collusion * cohort + 1e-9)
+        require(honest >= 1, "secagg.dropout and secagg.collusion leave no honest client: lower one of them.")
+        bits = aggregation.bits or 16
+        return distributed.Distributed(site.dimension, bits, site.noise, noise_multiplier, cohort, honest)
+
+
+MODES: Registry[Mode] = Registry(
+    "privacy",
+    {
+        "central": f"{__name__}:Central",
+        "local": f"{__name__}:Local",
+        "distributed": f"{__name__}:Distributed",
+        "local_dpsgd": f"{__name__}:LocalDpSgd",
+        "none": f"{__name__}:Mode",
+    },
+)

@@ -1,0 +1,93 @@
+"""What a run leaves for people and programs: its config, its model and its summary."""
+
+import contextlib
+import dataclasses
+import json
+import platform
+import statistics
+from importlib import metadata
+from typing import Any
+
+import yaml
+from safetensors.torch import save
+
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.version import __version__
+from fedpriv.federation import folder as files
+from fedpriv.federation.checkpoint import Checkpoint
+from fedpriv.federation.folder import RunFolder
+from fedpriv.federation.plan import Plan
+from fedpriv.federation.statement import EXPERIMENT, as_json, statement
+from fedpriv.federation.workload import Workload
+
+_PACKAGES = (
+    "torch",
+    "numpy",
+    "dp-accounting",
+    "opacus",
+    "flwr",
+    "ray",
+    "hydra-core",
+    "randomgen",
+    "cryptography",
+)
+
+
+def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
+    versions = {"fedpriv": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    notice = "" if plan.settings.top.seed is None else f"# {EXPERIMENT}\n"
+    config = {"format": files.FORMAT, **plan.settings.values, "versions": versions}
+    folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    if workload.data.schema is not None:
+        folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
+
+
+def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str) -> dict[str, Any]:
+    """Write the model and the summary from the ledger as it is on disk, and return the summary."""
+    settings = plan.settings
+    with Ledger(folder.ledger) as ledger:
+        weights = settings.server.result(Checkpoint.from_bytes(ledger.checkpoint()).server)
+        guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
+    scores = workload.score(weights)
+    experiment = settings.top.seed is not None
+    about = {
+        "format": files.FORMAT,
+        "task": dataclasses.asdict(workload.data.task),
+        "guarantees": guarantees,
+        "experiment": experiment,
+    }
+    tensors = {name: t.contiguous().clone() for name, t in workload.model_with(weights).state_dict().items()}
+    folder.write(files.MODEL, save(tensors, {"format": "pt", "fedpriv": json.dumps(about)}))
+    folder.write_lines(files.METRICS, history)
+    diagnostics = folder.lines(files.DIAGNOSTICS)
+
+    def median(key: str) -> float | None:
+        values = [row[key] for row in diagnostics if isinstance(row.get(key), int | float)]
+        return statistics.median(values) if values else None
+
+    summary = {
+        "format": files.FORMAT,
+        "status": status,
+        "experiment": experiment,
+        "rounds": rounds,
+        "abandoned_rounds": sum(bool(row.get("abandoned")) for row in history),
+        "accuracy": scores.get("accuracy"),
+        "scores": scores,
+        "split": settings.eval.split,
+        "guarantees": guarantees,
+        "privacy": settings.name("privacy"),
+        "sampler": settings.name("sampler"),
+        "population": plan.schedule.population,
+        "cohort": plan.schedule.expected_cohort,
+        "noise_multiplier": settings.privacy.noise_multiplier if plan.accounts else None,
+        "max_participations": plan.participation_cap,
+        "seconds_per_round": median("seconds"),
+        "bytes_up": median("bytes_up"),
+        "bytes_down": median("bytes_down"),
+        "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
+    }
+    folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    return summary
