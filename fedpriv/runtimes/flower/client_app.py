@@ -1,0 +1,45 @@
+"""The client step as a Flower `ClientApp`."""
+
+import logging
+from collections.abc import Callable, MutableMapping
+from typing import Protocol
+
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedpriv.federation.messages import Reply, Request
+from fedpriv.runtimes.flower import records
+
+FAILED = 2  # Flower's code for an exception in a ClientApp
+
+
+class Step(Protocol):
+    def handle(self, request: Request, memory: MutableMapping[int, bytes]) -> Reply: ...
+
+
+def make_client_app(step_for: Callable[[str, Context], Step]) -> ClientApp:
+    """`step_for` is given the server's briefing, and returns whatever plays this node's client."""
+    app = ClientApp()
+
+    @app.train("fedpriv")
+    def take_part(message: Message, context: Context) -> Message:
+        try:
+            request, brief = records.read_request(message.content)
+            client = int(request.clients[0])
+            kept = context.state.config_records.get("fedpriv", ConfigRecord()).get("memory")
+            memory = {client: kept} if isinstance(kept, bytes) else {}
+            reply = step_for(brief, context).handle(request, memory)
+            if client in memory:
+                context.state["fedpriv"] = ConfigRecord({"memory": memory[client]})
+            return Message(records.write_reply(reply), reply_to=message)
+        except Exception:
+            # Flower would send the exception's text to the server, and it may quote data or paths.
+            logging.getLogger("fedpriv").exception("This client could not answer.")
+            return Message(Error(FAILED, "failed"), reply_to=message)
+
+    @app.query("fedpriv")
+    def identify(message: Message, context: Context) -> Message:
+        known = {key: context.node_config[key] for key in ("partition-id",) if key in context.node_config}
+        return Message(RecordDict({"node": ConfigRecord({**known})}), reply_to=message)
+
+    return app

@@ -1,0 +1,98 @@
+"""Requests and replies as Flower records, one client to a message. Nothing here is unpickled."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+from fedpriv.accounting import events
+from fedpriv.core.modular import unsigned_type
+from fedpriv.core.task import TaskSpec
+from fedpriv.federation.messages import Reply, Request
+from fedpriv.federation.plan import Plan
+from fedpriv.secagg.base import Answer
+
+FORMAT = 1
+ROUND_MESSAGE = "train.fedpriv"
+_SERVER_ONLY = ("seed", "data", "partition", "runtime", "output", "resume")
+_RAW = "fedpriv.raw"
+
+
+def briefing(plan: Plan, task: TaskSpec) -> str:
+    """What a client needs to assemble the plan for itself. It holds no secret seed and no path."""
+    settings = {key: value for key, value in plan.settings.values.items() if key not in _SERVER_ONLY}
+    return json.dumps({"settings": settings, "task": dataclasses.asdict(task)}, sort_keys=True)
+
+
+def request_arrays(request: Request) -> ArrayRecord:
+    """The part of a request that all its clients share."""
+    arrays = {f"state.{name}": Array(np.asarray(value)) for name, value in request.state.items()}
+    if request.weights is not None:
+        arrays["weights"] = Array(request.weights)
+    return ArrayRecord(arrays)
+
+
+def write_request(request: Request, client: int, arrays: ArrayRecord, brief: str) -> RecordDict:
+    header: dict[str, Any] = {
+        "format": FORMAT,
+        "round": request.round,
+        "stage": request.stage,
+        "client": client,
+        "brief": brief,
+    }
+    personal = request.personal.get(client, b"")
+    return RecordDict({"request": ConfigRecord({**header, "personal": personal}), "arrays": arrays})
+
+
+def read_request(content: RecordDict) -> tuple[Request, str]:
+    """The request and its briefing. Raises on anything malformed."""
+    header: Mapping[str, Any] = content.config_records["request"]
+    if header["format"] != FORMAT:
+        raise ValueError("unknown message format")
+    arrays = {name: array.numpy() for name, array in content.array_records["arrays"].items()}
+    weights = arrays.pop("weights", None)
+    state = {name.removeprefix("state."): value for name, value in arrays.items()}
+    client = int(header["client"])
+    request = Request(
+        int(header["round"]),
+        str(header["stage"]),
+        np.array([client]),
+        {client: header["personal"]},
+        weights,
+        state,
+    )
+    return request, str(header["brief"])
+
+
+def write_reply(reply: Reply) -> RecordDict:
+    """The bounded vector or protocol message, and the noise drawn. Diagnostics stay behind."""
+    drawn = {account: events.to_json(event) for account, event in reply.events.items()}
+    content = RecordDict({"events": ConfigRecord({**drawn})})
+    if (total := reply.answer.total) is not None:
+        data = total.astype(total.dtype.newbyteorder("<")).tobytes()
+    elif reply.answer.personal:
+        (data,) = reply.answer.personal.values()
+    else:
+        return content
+    name = "personal" if total is None else "total"
+    content["arrays"] = ArrayRecord({name: Array("uint8", (len(data),), _RAW, data)})
+    return content
+
+
+def read_reply(content: RecordDict, client: int, bits: int | None) -> Reply | None:
+    """`None` for anything malformed: it came from another party."""
+    clients = np.array([client])
+    try:
+        drawn = {
+            account: events.from_json(str(text)) for account, text in content.config_records["events"].items()
+        }
+        ((name, array),) = content.array_records["arrays"].items()
+        if name == "personal":
+            return Reply(Answer(clients, personal={client: array.data}), drawn)
+        kind = np.dtype(np.float32) if bits is None else unsigned_type(bits)
+        return Reply(Answer(clients, np.frombuffer(array.data, kind.newbyteorder("<"))), drawn)
+    except (KeyError, ValueError):
+        return None

@@ -1,0 +1,28 @@
+"""A real Flower ServerApp and ClientApp, on Ray."""
+
+from dataclasses import dataclass
+
+from flwr.app import Context, RecordDict
+from flwr.serverapp import Grid, ServerApp
+
+from fedpriv.federation.run import Run
+from fedpriv.runtimes.base import Watcher
+from fedpriv.runtimes.flower import ray_grid
+from fedpriv.runtimes.flower.strategy import PrivateStrategy
+from fedpriv.runtimes.flower.transport import GridTransport
+from fedpriv.runtimes.ray_runtime import RayRuntime
+
+
+@dataclass(frozen=True)
+class FlowerRuntime(RayRuntime):
+    def execute(self, run: Run, watcher: Watcher) -> None:
+        with self._pool(ray_grid.NodeHandler, run.client_job()) as pool, ray_grid.server_identity():
+            simulated = ray_grid.RayGrid(pool, run.plan.schedule.population)
+            app = ServerApp()
+
+            @app.main()
+            def main(grid: Grid, context: Context) -> None:
+                transport = GridTransport(grid, run, simulated.nodes, timeout=None, remote=False)
+                PrivateStrategy(run, watcher, lambda _: transport).start(grid)
+
+            app(simulated, Context(ray_grid.RUN_ID, ray_grid.SERVER_NODE, {}, RecordDict(), {}))

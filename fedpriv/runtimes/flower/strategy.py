@@ -1,0 +1,108 @@
+"""The coordinator as a Flower `Strategy`."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fedpriv.core.checks import require
+from fedpriv.federation.messages import Transport
+from fedpriv.federation.run import Run
+from fedpriv.federation.statement import forecast
+from fedpriv.runtimes.base import Unwatched, Watcher
+from fedpriv.runtimes.flower.transport import GridTransport, find_nodes
+
+_NODES_SECONDS = 120.0
+
+
+class PrivateStrategy(Strategy):
+    """Runs a fedpriv run on a Flower `Grid`, and writes its run folder.
+
+    A round can take several exchanges, and none of its replies may be seen before it is charged. So
+    `configure_train` runs the whole round on the grid, and `aggregate_train` hands over the committed result.
+    """
+
+    def __init__(
+        self, run: Run, watcher: Watcher | None = None, connect: Callable[[Grid], Transport] | None = None
+    ) -> None:
+        self.run, self._watcher, self._connect = run, watcher or Unwatched(), connect
+        self._transport: Transport | None = None
+        self._metrics: MetricRecord | None = None
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Run until the rounds or the budget are spent. The first weights and the rounds are the run's own."""
+        rounds = self.run.plan.schedule.rounds
+        require(
+            num_rounds in (None, rounds),
+            f"num_rounds={num_rounds} is not the rounds={rounds} that were planned.",
+        )
+        require(
+            not (initial_arrays or train_config or evaluate_config),
+            "This strategy takes its first weights from its model and its settings from its config: "
+            "leave out initial_arrays, train_config and evaluate_config.",
+        )
+        result = Result()
+        with contextlib.nullcontext() if self.run.is_open else self.run:
+            self._transport = self._connect(grid) if self._connect else self._real_nodes(grid, timeout)
+            self._watcher.started(self._transport.description)
+            while True:
+                number = self.run.ledger.rounds + 1
+                self.configure_train(number, result.arrays, ConfigRecord(), grid)
+                if self._metrics is None:
+                    break
+                result.evaluate_metrics_serverapp[number] = self._metrics
+                if evaluate_fn and (scores := evaluate_fn(number, self._arrays())) is not None:
+                    self._metrics.update(scores)
+            result.arrays = self._arrays()
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        require(
+            self._transport is not None, "Call this strategy's own start(): it cannot be wrapped in another."
+        )
+        assert self._transport is not None
+        metrics = self.run.step(self._transport)
+        self._metrics = None
+        if metrics is not None:
+            self._watcher.round(metrics)
+            self._metrics = MetricRecord({k: v for k, v in metrics.items() if type(v) in (int, float)})
+        return []
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        return self._arrays(), self._metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Scores from clients' own data would be an uncharged release."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        return None
+
+    def summary(self) -> None:
+        for guarantee in forecast(self.run.plan):
+            logging.getLogger("flwr").info("At most %s", guarantee)
+
+    def _arrays(self) -> ArrayRecord:
+        return ArrayRecord(self.run.workload.model_with(self.run.weights).state_dict())
+
+    def _real_nodes(self, grid: Grid, timeout: float) -> Transport:
+        nodes = find_nodes(grid, self.run.plan.schedule.population, min(timeout, _NODES_SECONDS))
+        return GridTransport(grid, self.run, nodes, timeout, remote=True)

@@ -1,0 +1,76 @@
+"""The coordinator's transport over any Flower `Grid`."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedpriv.core.errors import RunError
+from fedpriv.federation.messages import Reply, Request
+from fedpriv.federation.run import Run
+from fedpriv.runtimes.flower import records
+
+
+class GridTransport:
+    """`nodes[c]` is the Flower node that plays client c."""
+
+    def __init__(
+        self, grid: Grid, run: Run, nodes: Sequence[int], timeout: float | None, remote: bool
+    ) -> None:
+        self._grid, self._nodes, self._timeout = grid, nodes, timeout
+        self._brief = records.briefing(run.plan, run.workload.data.task)
+        self._bits = run.plan.summation.terms.bits
+        self.remote = remote
+        self.description = (
+            f"Flower, one message for each client, on {getattr(grid, 'description', 'its Grid')}"
+        )
+
+    def online(self) -> np.ndarray | None:
+        if not self.remote:
+            return None
+        connected = set(self._grid.get_node_ids())
+        return np.array([node in connected for node in self._nodes])
+
+    def exchange(self, request: Request) -> Iterator[Reply]:
+        arrays = records.request_arrays(request)
+        waiting = {self._nodes[client]: client for client in request.clients.tolist()}
+        messages = [
+            Message(
+                records.write_request(request, client, arrays, self._brief),
+                node,
+                records.ROUND_MESSAGE,
+                group_id=str(request.round),
+                ttl=self._timeout,
+            )
+            for node, client in waiting.items()
+        ]
+        for message in self._grid.send_and_receive(messages, timeout=self._timeout):
+            client = waiting.pop(message.metadata.src_node_id, None)
+            if client is not None and message.has_content():
+                reply = records.read_reply(message.content, client, self._bits)
+                if reply is not None:
+                    yield reply
+
+
+def find_nodes(grid: Grid, population: int, timeout: float) -> list[int]:
+    """The node of each client: by `partition-id` where the nodes have one, and otherwise by node id."""
+    deadline = time.monotonic() + timeout
+    while len(nodes := sorted(grid.get_node_ids())) < population and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if len(nodes) != population:
+        raise RunError(
+            f"The run has client={population}, and Flower has {len(nodes)} nodes: make them the same."
+        )
+    replies = grid.send_and_receive(
+        [Message(RecordDict(), node, "query.fedpriv") for node in nodes], timeout=timeout
+    )
+    claimed = {
+        str(record.get("partition-id")): reply.metadata.src_node_id
+        for reply in replies
+        if reply.has_content()
+        for record in reply.content.config_records.values()
+    }
+    ordered = [claimed.get(str(client), -1) for client in range(population)]
+    return ordered if sorted(ordered) == nodes else nodes

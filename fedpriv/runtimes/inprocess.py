@@ -1,0 +1,50 @@
+"""Every client in this process."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fedpriv.core.checks import between
+from fedpriv.federation.client import ClientJob, ClientStep
+from fedpriv.federation.messages import Reply, Request
+from fedpriv.federation.run import Run
+from fedpriv.runtimes.base import Watcher, drive
+
+
+class InProcessTransport:
+    remote = False
+
+    def __init__(self, job: ClientJob) -> None:
+        self._step = ClientStep(job)
+        self._memory: dict[int, bytes] = {}
+        self.description = f"in this process, on {job.device}; {self._step.trainer.description}"
+
+    def online(self) -> None:
+        return None
+
+    def exchange(self, request: Request) -> Iterator[Reply]:
+        yield self._step.handle(request, self._memory)
+
+
+@contextlib.contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@dataclass(frozen=True)
+class InProcess:
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        between("runtime.workers", self.workers, 1, 4096)
+
+    def execute(self, run: Run, watcher: Watcher) -> None:
+        with torch_threads(self.workers):
+            drive(run, InProcessTransport(run.client_job()), watcher)
