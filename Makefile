@@ -1,0 +1,31 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint install
+
+# make run ARGS="privacy=local"
+run: $(VENV)/.sim
+	$(BIN)/python -m fedpriv.simulate client=1000 $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.dev
+
+$(VENV)/.torch:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fedpriv needs Python 3.11 or later: set PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.sim $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

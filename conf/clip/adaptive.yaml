@@ -1,0 +1,7 @@
+# The norm follows a quantile of the update norms, through a noised count.
+name: adaptive
+norm: 0.1  # the first round's; too small costs less than too large
+quantile: 0.5  # the share of updates to leave unclipped
+rate: 0.2  # of the geometric update
+initial_rate: 2.0  # the first round's rate, which decays to `rate`
+count_std: null  # noise on the count; null is cohort / 20, or more where the noise calls for it

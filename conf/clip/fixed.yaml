@@ -1,0 +1,3 @@
+# One norm for the whole update.
+name: fixed
+norm: 0.2

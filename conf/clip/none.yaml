@@ -1,0 +1,3 @@
+# No clipping, for privacy=none.
+name: none
+norm: null

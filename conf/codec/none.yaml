@@ -1,0 +1,2 @@
+# Updates are clipped and sent as they are.
+name: none

@@ -1,0 +1,56 @@
+defaults:
+  - _self_
+  - data: fashion_mini
+  - partition: auto
+  - model: auto
+  - train: sgd
+  - server: momentum
+  - sampler: poisson
+  - codec: none
+  - clip: adaptive
+  - noise: gaussian
+  - secagg: simulated
+  - runtime: ray
+  - privacy: central  # after the groups whose defaults it changes
+  - optional preset: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+client: null  # how many clients; null is 1000, or every user where the data has users
+cohort: null  # expected clients a round; null is a tenth, or everyone where there are under 100
+rounds: 100
+device: auto  # cpu, cuda or cuda:N; auto is CUDA where there is one
+seed: null  # makes the run repeatable, and so an experiment: its noise is no secret
+public_seed: null  # fixes the partition, first weights and batch order, and leaves the noise secret
+convert_batchnorm: false  # replace BatchNorm layers with GroupNorm
+loss: null  # your own, as module.name: a function or class from outputs and targets to a loss
+metrics: []  # your own scores, as [module.name]: functions from outputs and targets to a number
+tensorboard: false  # also log each round for TensorBoard, in the run folder
+output: null  # the run folder; null is a new one under runs/
+resume: null  # a run folder to continue
+
+dpsgd:
+  # Giving epsilon or noise_multiplier adds record-level DP-SGD beneath user-level DP.
+  epsilon: null
+  delta: null
+  noise_multiplier: null
+  clip_norm: 1.0  # of one example's gradient
+  # These three hold for privacy=local_dpsgd too, and are the same for every client.
+  sample_rate: null  # of each minibatch; null is train.batch_size over the average client's size
+  steps: null  # a round; null is train.epochs / sample_rate
+  expected_batch: null  # what a step's sum is divided by; null is sample_rate times the average size
+
+faults:
+  dropout: 0.0  # the chance that a sampled client never answers
+
+eval:
+  every: 10  # rounds; the last round is always scored
+  split: test  # or validation: a share of the training data, for tuning
+  validation_fraction: 0.1
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: multirun/${now:%Y%m%d-%H%M%S}

@@ -1,0 +1,2 @@
+# Integer noise for privacy=distributed.
+name: discrete_gaussian

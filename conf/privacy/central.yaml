@@ -1,0 +1,5 @@
+# User-level DP. A trusted server adds the noise.
+defaults:
+  - _budget
+  - _self_
+name: central

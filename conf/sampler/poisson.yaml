@@ -1,0 +1,2 @@
+# An independent coin for each client in each round.
+name: poisson

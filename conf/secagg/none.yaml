@@ -1,0 +1,2 @@
+# A plain sum of floats.
+name: none

@@ -1,0 +1,4 @@
+defaults:
+  - _common
+  - _self_
+name: sgd

@@ -1,0 +1,45 @@
+"""`fedpriv ledger`: works a run's guarantees out again from its stored events."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpriv.accounting import ledger as stored
+from fedpriv.accounting.accounts import rounded_up
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("fedpriv ledger", description="Replay a run's ledger.")
+    parser.add_argument("run", type=Path, help="a run folder")
+    parser.add_argument(
+        "--clients", action="store_true", help="add each client's ε, which shows who took part"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    given = parser.parse_args(argv)
+    with stored.Ledger(given.run if given.run.is_file() else given.run / stored.FILE) as ledger:
+        guarantees = ledger.guarantees()
+        clients = {name: b.client_epsilons() for name, b in ledger.balances.items()} if given.clients else {}
+    experiment = ledger.run["settings"].get("seed") is not None
+    if given.json:
+        found: dict[str, Any] = {
+            "rounds": ledger.rounds,
+            "guarantees": [dataclasses.asdict(guarantee) for guarantee in guarantees],
+            "experiment": experiment,
+        }
+        if given.clients:
+            found["clients"] = {name: spent.tolist() for name, spent in clients.items()}
+        print(json.dumps(found))
+        return 0
+    print(f"{ledger.rounds:,} rounds{'; a seeded experiment, not for release' if experiment else ''}")
+    print(
+        "\n".join(f"{guarantee} ({guarantee.method})" for guarantee in guarantees) or "No privacy guarantee."
+    )
+    for name, spent in clients.items():
+        for value, count in zip(*np.unique(spent, return_counts=True), strict=True):
+            print(f"{count:>12,} clients at {name}-level ε = {rounded_up(value)}")
+    return 0

@@ -1,0 +1,86 @@
+"""`fedpriv simulate`: one run, or with Hydra's -m a run for each combination."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedpriv.cli import INTERRUPTED, guarded
+from fedpriv.config.compose import CONF, as_override, groups, key_of
+from fedpriv.config.launch import settings_for
+
+_USAGE = """Train privately on simulated clients.
+
+usage: fedpriv simulate [key=value ...]
+
+  fedpriv simulate client=1000                       central DP at ε = 4 on the built-in images
+  fedpriv simulate privacy=local privacy.epsilon=8   another trust model and budget
+  fedpriv simulate resume=runs/NAME                  continue a run
+  fedpriv simulate -m privacy.epsilon=1,4            a run for each value
+  fedpriv simulate privacy=local --cfg job           show every key that these choices have
+
+Common keys: client, cohort, rounds, privacy.epsilon, privacy.delta, clip.norm, train.lr, seed, output.
+
+Choices:
+"""
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(
+            _USAGE
+            + "\n".join(f"  {group:<11}{', '.join(names)}" for group, names in sorted(groups().items()))
+        )
+        return 0
+    if any(argument.startswith("-") for argument in argv):
+        return _through_hydra(argv)
+    return simulate(argv)
+
+
+def simulate(overrides: Sequence[str]) -> int:
+    values, destination = settings_for(overrides)
+
+    from fedpriv.cli.display import Display
+    from fedpriv.federation.run import Run
+    from fedpriv.runtimes import RUNTIMES
+
+    runtime = RUNTIMES.build(values["runtime"])
+    run = Run.from_values(values, destination)
+    with Display(run) as display, run:
+        display.plan()
+        runtime.execute(run, display)
+    return 0
+
+
+def _through_hydra(argv: Sequence[str]) -> int:
+    """Hydra's own flags. Each job of a sweep is a run in its own numbered folder."""
+    import hydra
+    from hydra.core.hydra_config import HydraConfig
+
+    statuses = [0]
+
+    def job(_: object) -> None:
+        about = HydraConfig.get()
+        overrides = [text for text in about.overrides.task if key_of(text) != "output"]
+        if about.mode == hydra.types.RunMode.MULTIRUN:
+            overrides.append(as_override("output", Path(about.runtime.output_dir)))
+        else:
+            overrides = list(about.overrides.task)
+        statuses.append(guarded(lambda: simulate(overrides)))
+        if statuses[-1] == INTERRUPTED:
+            sys.exit(INTERRUPTED)
+
+    flags = [argument for argument in argv if "=" not in argument or argument.startswith("-")]
+    settings = [argument for argument in argv if argument not in flags]
+    sweep = [
+        as_override("hydra.sweep.dir", text.partition("=")[2])
+        for text in settings
+        if key_of(text) == "output"
+    ]
+    before, sys.argv = sys.argv, ["fedpriv simulate", *settings, *sweep, *flags]
+    try:
+        hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
+    except SystemExit as stop:  # Hydra has printed why it refused the arguments
+        return 2 if stop.code == 1 else int(stop.code or 0)
+    finally:
+        sys.argv = before
+    return max(statuses)

@@ -1,0 +1,171 @@
+"""Composes `conf/` with the user's overrides into a plain mapping, and turns Hydra's errors into remedies."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fedpriv.core.checks import one_of, require
+from fedpriv.core.errors import InputError
+from fedpriv.core.parts import unknown_setting
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""Inside the package in a wheel, and beside it in a checkout."""
+
+_PATH_KEY = re.compile(r"output|resume|\w+\.(\w*path|schema|checkpoint)")
+
+
+@functools.cache
+def groups() -> dict[str, list[str]]:
+    """The choices of each config group."""
+    return {
+        group.name: sorted(file.stem for file in group.glob("[!_]*.yaml"))
+        for group in CONF.iterdir()
+        if group.is_dir()
+    }
+
+
+def compose(overrides: Sequence[str]) -> dict[str, Any]:
+    cleaned = normalised(overrides)
+    try:
+        with _own_hydra():
+            config = hydra.compose("config", cleaned)
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explained(error, cleaned) from None
+    for key in values:
+        if key not in _top_level_keys():
+            raise unknown_setting(key, _top_level_keys())
+    return with_absolute_paths(values)
+
+
+def normalised(overrides: Sequence[str]) -> list[str]:
+    """The overrides as Hydra wants them: paths and odd text quoted, and `model._target_` allowed bare."""
+    cleaned = [_normalised(text) for text in overrides]
+    if any(key_of(text) == "model._target_" for text in cleaned):
+        cleaned = [
+            "model=custom",
+            *(f"++{t.lstrip('+')}" if key_of(t).startswith("model.") else t for t in cleaned),
+        ]
+    return cleaned
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def as_override(key: str, value: Any) -> str:
+    """The override that sets `key` to a Python value."""
+    return f"{key}={value}" if key in groups() and isinstance(value, str) else f"{key}={_literal(value)}"
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping) and value
+        flat.update(flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """So that a run can be resumed, and its workers started, from any folder."""
+    for group, members in values.items():
+        for name, value in members.items() if isinstance(members, dict) else ():
+            if isinstance(value, str) and _PATH_KEY.fullmatch(f"{group}.{name}"):
+                members[name] = str(Path(value).expanduser().absolute())
+    return values
+
+
+def _normalised(text: str) -> str:
+    head, equals, value = text.partition("=")
+    key = key_of(text)
+    require(
+        bool(equals and value) and not text.startswith("~"),
+        f"`{text}` is not a setting: write key=value, such as client=1000, or key=null to unset one.",
+    )
+    parsed = _parsed(text)
+    plain_path = _PATH_KEY.fullmatch(key) and value != "null" and value[0] not in "'\""
+    if plain_path or (parsed is None and key not in groups()):
+        text = f"{head}={_literal(value)}"
+        parsed = _parsed(text)
+    require(
+        parsed is None or not parsed.is_sweep_override(),
+        f"{text} gives several values: use `fedpriv compare`, or -m, to run them all.",
+    )
+    if key in groups():
+        if (key, value) != ("preset", "null"):
+            one_of(key, value.strip("'\""), groups()[key])
+        return f"{key}={value}"
+    require(parsed is not None, f"`{text}` is not a setting: write key=value, such as client=1000.")
+    return text
+
+
+def _parsed(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException:
+        return None
+
+
+def _literal(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value).replace("${", "\\${"), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Sequence):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    return str(value)
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Leaves a Hydra application that calls us as it was."""
+    instance = GlobalHydra.instance()
+    theirs, instance.hydra = instance.hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+@functools.cache
+def _top_level_keys() -> tuple[str, ...]:
+    scalars = [str(key) for key in OmegaConf.load(CONF / "config.yaml") if key not in ("defaults", "hydra")]
+    return (*scalars, *groups())
+
+
+def _explained(error: Exception, overrides: Sequence[str]) -> InputError:
+    choices = [text for text in overrides if key_of(text) in groups()]
+    if len(choices) < len(overrides):
+        chosen = compose(choices)
+        known = list(flattened(chosen))
+        for text in overrides:
+            key = key_of(text)
+            if key not in groups() and key not in known and not text.startswith("+"):
+                group = key.partition(".")[0]
+                part = chosen.get(group)
+                if isinstance(part, dict) and "name" in part:
+                    return InputError(
+                        f"With {group}={part['name']}, {unknown_setting(key, _settable(known))}"
+                    )
+                return unknown_setting(key, [*_settable(known), *groups()])
+    return InputError(f"These settings cannot be combined: {' '.join(str(error).splitlines()[:2])}")
+
+
+def _settable(keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if not key.endswith(".name")]

@@ -1,0 +1,66 @@
+"""Overrides → the settings and the folder of a new or a resumed run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.config.compose import compose, flattened, groups, key_of
+from fedpriv.core.checks import require
+from fedpriv.federation.folder import Destination, RunFolder, fresh_path
+from fedpriv.runtimes.ray_session import ray_installed
+
+_FREE_ON_RESUME = ("runtime", "device", "output", "resume")
+
+
+def settings_for(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]:
+    """Where Ray is not installed, the default runtime is `inprocess`."""
+    places = compose([text for text in overrides if key_of(text) in ("output", "resume")])
+    output, resume = (
+        None if places[key] is None else Path(places[key]).expanduser() for key in ("output", "resume")
+    )
+    rest = [text for text in overrides if key_of(text) not in ("output", "resume")]
+    if resume is not None:
+        require(
+            output is None or output.resolve() == resume.resolve(),
+            f"A run continues in its own folder, so that it has one ledger: leave out output={output}.",
+        )
+        return _resumed(resume, rest), Destination(resume, resume=True)
+    if not ray_installed() and not any(key_of(text) == "runtime" for text in rest):
+        rest.insert(0, "runtime=inprocess")
+    values, path = _without_places(compose(rest)), output or fresh_path()
+    RunFolder(path).require_unused()
+    return values, Destination(path, origin={"overrides": rest})
+
+
+def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """The stored settings. Repeating an override is fine; changing one is not, unless it only says where to run."""
+    with Ledger(RunFolder(path).ledger) as ledger:
+        stored, first = ledger.run["settings"], ledger.run["origin"].get("overrides", [])
+    # Keys that a later release adds take their defaults.
+    choices = [f"{group}={part['name']}" for group in groups() if _chosen(group, part := stored.get(group))]
+    values = _without_places(compose(choices))
+    for key, value in stored.items():
+        same_part = isinstance(value, dict) and value.get("name") == values.get(key, {}).get("name")
+        values[key] = values.get(key, {}) | value if same_part else value
+    if not overrides:
+        return values
+    moved = any(key_of(text) == "runtime" for text in overrides)
+    first = [text for text in first if not (moved and key_of(text).startswith("runtime"))]
+    asked = compose([*first, *overrides])
+    before, kept = flattened(compose(first)), flattened(values)
+    for key, value in flattened(asked).items():
+        require(
+            key.partition(".")[0] in _FREE_ON_RESUME or value in (before.get(key, ...), kept.get(key, ...)),
+            f"{key.removesuffix('.name')}={value} differs from the {kept.get(key)} that {path} began with. Only "
+            "`runtime` and `device` can change on resume: leave it out, or start a new run.",
+        )
+    return values | {key: asked[key] for key in ("runtime", "device")}
+
+
+def _chosen(group: str, part: Any) -> bool:
+    return isinstance(part, dict) and part.get("name") in groups()[group]
+
+
+def _without_places(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in ("output", "resume")}

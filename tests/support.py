@@ -1,0 +1,39 @@
+"""Small runs for tests."""
+
+import functools
+import json
+from pathlib import Path
+
+from fedpriv.config.compose import compose
+from fedpriv.federation.folder import Destination
+from fedpriv.federation.run import Run
+from fedpriv.runtimes import RUNTIMES
+from fedpriv.runtimes.base import Unwatched
+
+SMALL = ("data=synthetic", "data.test_examples=300", "client=200", "rounds=5", "runtime=inprocess")
+
+
+@functools.cache
+def _composed(overrides):
+    return json.dumps({k: v for k, v in compose(overrides).items() if k not in ("output", "resume")})
+
+
+def values(*overrides, base=SMALL):
+    """Composed settings. Later overrides win."""
+    latest = {text.partition("=")[0]: text for text in (*base, *overrides)}
+    return json.loads(_composed(tuple(latest.values())))
+
+
+def planned(folder, *overrides, base=SMALL):
+    return Run.from_values(values(*overrides, base=base), Destination(Path(folder)))
+
+
+def finish(run):
+    with run:
+        RUNTIMES.build(run.plan.settings.values["runtime"]).execute(run, Unwatched())
+    return run
+
+
+def simulate(folder, *overrides, base=SMALL):
+    """A finished run, with its `summary`, `weights` and `folder`."""
+    return finish(planned(folder, *overrides, base=base))
