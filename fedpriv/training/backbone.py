@@ -24,7 +24,7 @@ class Backbone:
 
     @classmethod
     def find(cls, local: LocalModel, x: Tensor) -> "Backbone | None":
-        """The longest chain that holds weights, is not random, and leaves the model's outputs as they were."""
+        """The longest chain that holds weights, is not random, and leaves the outputs as they were."""
         with torch.no_grad():
             if all(p.requires_grad for p in local.module.parameters()):
                 return None

@@ -46,7 +46,7 @@ class Design:
 
 
 class BlockTrainer:
-    """Under `vmap` every client has a copy of every weight. `layerwise` picks a form for each weight by cost."""
+    """Under `vmap` each client has a copy of every weight. `layerwise` picks each weight's form by cost."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class BlockTrainer:
         self._settings = settings
         self._factor = factor
         self._loop = LoopTrainer(local, settings) if recover else None
-        self._stack = Stack(local, design.survey, settings, fast=design.layerwise)
+        self._stack = Stack(local, settings, fast=design.layerwise)
         self._budget = costs.Budget.of(design.survey, local.device)
         self._tappable = [
             index
@@ -91,7 +91,7 @@ class BlockTrainer:
             floats = costs.factor_floats(survey.uses[index], layout.shapes[index], sizes * settings.epochs)
             copied -= factored * layout.sizes[index]
             state += factored * floats
-            # Factoring a large weight is worth a block of its own; a small one follows its block's largest client.
+            # A large weight's form is worth a block of its own. A small one's follows the largest client.
             if layout.sizes[index] * 4 > widths.max(initial=0) * survey.activations:
                 kinds += factored * 64
         gradients = layout.dimension - sum(layout.sizes[index] for index in self._tappable)
@@ -107,14 +107,11 @@ class BlockTrainer:
     ) -> Trained:
         if self._loop is None:
             return self._together(weights, block, public)
-        if len(block.rows):
-            # Whatever went wrong, halving the block ends with the culprit alone on the loop, which reports it.
-            with contextlib.suppress(Exception):
-                return self._together(weights, block, public)
+        with contextlib.suppress(Exception):
+            return self._together(weights, block, public)
+        # Halving the block ends with the culprit alone on the loop, which reports the error.
         if len(block.clients) <= 1:
             return self._loop.train(weights, block, public, secret)
-        if not len(block.rows):
-            return self._together(weights, block, public)
         first, second = (self.train(weights, half, public, secret) for half in _halves(block))
         return Trained(
             JoinedUpdates(first.updates, second.updates),
@@ -156,7 +153,7 @@ class BlockTrainer:
 
     def _forms(self, weights: Tensor, sizes: np.ndarray, plan: Schedule) -> list[Copies | Factored]:
         clients, settings = len(sizes), self._settings
-        factoring = self._factoring(sizes.max(keepdims=True))
+        factoring = self._factoring(sizes.max(keepdims=True, initial=0))
         slots = sum(step.rows.shape[1] for step in plan.steps)
         forms: list[Copies | Factored] = []
         for index, start in enumerate(self._local.split(weights)):

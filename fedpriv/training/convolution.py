@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 CONVOLUTIONS = (functional.conv1d, functional.conv2d)
+
+# Copying runs of fewer numbers than this costs more for each run than for its numbers.
+_SHORT_RUN = 32
 
 
 def as_groups(images: Tensor) -> Tensor:
@@ -77,6 +79,11 @@ class Window:
         top, left = self.padding
         pixels = images.new_zeros(clients, count, height + 2 * top, width + 2 * left, channels)
         pixels[:, :, top : top + height, left : left + width] = images.permute(0, 1, 3, 4, 2)
-        for axis, size, stride, gap in zip((2, 3), self.kernel, self.stride, self.dilation, strict=True):
-            pixels = pixels.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
-        return torch.flatten(pixels.movedim(4, -1), 4).flatten(2, 3)
+        strips = self._slide(pixels, 3, 1).permute(0, 1, 3, 2, 5, 4)  # [K, n, W', H, kernel width, C]
+        if self.kernel[1] * channels < _SHORT_RUN and self.kernel[0] > 1:
+            strips = strips.contiguous()  # now each patch is one run of memory
+        return self._slide(strips, 3, 0).permute(0, 1, 3, 2, 6, 4, 5).flatten(4).flatten(2, 3)
+
+    def _slide(self, tensor: Tensor, dim: int, axis: int) -> Tensor:
+        gap = self.dilation[axis]
+        return tensor.unfold(dim, gap * (self.kernel[axis] - 1) + 1, self.stride[axis])[..., ::gap]

@@ -35,7 +35,7 @@ class Budget:
         if device.type != "cpu":
             return cls(2**27, 2**28)
         # A model of many small operations needs a larger block to pay for dispatching them.
-        return cls(min(max(5 * 2**19, survey.operations * 2**16), 2**24), 2**24)
+        return cls(min(max(5 * 2**20, survey.operations * 2**16), 2**24), 2**24)
 
 
 def factoring_pays(use: Use, shape: tuple[int, ...], examples: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def width_class(widths: np.ndarray) -> np.ndarray:
 
 
 def pack(sizes: np.ndarray, kinds: np.ndarray, room: np.ndarray) -> list[np.ndarray]:
-    """Blocks of clients of one kind, largest first. `room`: how many clients like each one a block can hold."""
+    """Blocks of clients of one kind, largest first. `room`: how many like each one a block can hold."""
     if not len(sizes):
         return []
     order = largest_first(sizes)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedpriv.training.convolution import Window
+from fedpriv.training.products import client_linear
 from fedpriv.training.settings import LocalTraining
 from fedpriv.training.updates import DensePiece, Piece
 
@@ -38,7 +39,7 @@ class Copies:
 
 
 class TappedCopies(Copies):
-    """A Linear layer's or an embedding's weight. A step adds straight into it, so no gradient is ever built."""
+    """A Linear layer's or an embedding's weight. A step adds straight into it, and builds no gradient."""
 
     def __init__(self, start: Tensor, clients: int, settings: LocalTraining) -> None:
         super().__init__(start, clients, settings)
@@ -47,7 +48,7 @@ class TappedCopies(Copies):
     def forward(self, inputs: Tensor, window: Window | None) -> Tensor:
         if inputs.is_floating_point():
             self._inputs.append(inputs.detach())
-            return torch.bmm(inputs, self.values[: len(inputs)].mT)
+            return client_linear(inputs, self.values[: len(inputs)])
         self._inputs.append(table_rows(inputs, len(self._start)))
         return functional.embedding(self._inputs[-1], self.values.flatten(0, 1))
 

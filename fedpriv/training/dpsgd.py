@@ -62,12 +62,12 @@ def poisson_steps(block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd)
     pads = np.zeros(len(streams), np.int64)
     for index, (start, size) in enumerate(zip(block.starts.tolist(), block.sizes.tolist(), strict=True)):
         generator = streams[index].child("minibatches").generator()
-        step, position = np.divmod(
+        when, position = np.divmod(
             poisson_trials(generator, size * dpsgd.steps, dpsgd.sample_rate), size or 1
         )
         rows.append(block.rows[start + position])
         keys.append(generator.bit_generator.random_raw(len(position)).astype(np.int32))
-        slots.append(step * len(streams) + index)
+        slots.append(when * len(streams) + index)
         pads[index] = block.rows[start] if size else 0
     slot = np.concatenate(slots)
     by_step = np.argsort(slot, kind="stable")
@@ -85,7 +85,7 @@ def poisson_steps(block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd)
 
 @dataclass
 class DpSgdTrainer:
-    """Runs `DpSgd` on every client of a block, with or without data, and reports the event of what it drew."""
+    """Runs `DpSgd` on every client of a block, with or without data, and reports its event."""
 
     local: LocalModel
     settings: LocalTraining

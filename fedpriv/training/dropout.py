@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedpriv.training.unfused import FUSED, spelt_out
+
 _GOLDEN, _FIRST, _SECOND = (n - 2**32 for n in (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35))
 
 # The number of dimensions that a batch has, for those functions that drop whole channels.
@@ -31,7 +33,17 @@ class KeyedDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DROPOUTS:
             return self._dropout(func, *args, **(kwargs or {}))
+        if func in FUSED and self._opens(func, args, kwargs or {}):
+            result = spelt_out(self, func, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
         return func(*args, **(kwargs or {}))
+
+    def _opens(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """Whether to spell a fused layer out: here, only if it has dropout inside."""
+        position = FUSED[func]
+        rate = args[position] if position < len(args) else kwargs.get("dropout_p", 0.0)
+        return bool(rate > 0)
 
     def _dropout(
         self, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -44,7 +56,7 @@ class KeyedDropout(TorchFunctionMode):
             return func(input, p, training, inplace)
         self._calls += 1
         counters = torch.arange(math.prod(shape) // examples, dtype=torch.int32, device=input.device)
-        bits = _mix(_mix(self._keys + self._calls)[:, None] + counters * _GOLDEN)
+        bits = _mix(_mix(_mix(self._keys) + self._calls)[:, None] + counters * _GOLDEN)
         kept = (bits >= min(round(p * 2**32), 2**32 - 1) - 2**31).reshape(shape)
         mask = kept.to(input.dtype) / (1 - p)
         return input.mul_(mask) if inplace else input * mask

@@ -15,6 +15,7 @@ from torch.nn import functional
 from fedpriv.training import gram
 from fedpriv.training.convolution import Window
 from fedpriv.training.dense import joined
+from fedpriv.training.products import shared_linear
 from fedpriv.training.settings import LocalTraining
 from fedpriv.training.updates import Piece
 
@@ -56,7 +57,7 @@ class Factored:
         if seen != self._learnt:
             raise NotImplementedError("a factored layer is called twice in one pass")
         if inputs.is_floating_point():
-            outputs, inputs = functional.linear(inputs, self._start), inputs.float()
+            outputs, inputs = shared_linear(inputs, self._start), inputs.float()
         else:
             outputs = functional.embedding(inputs, self._start)
         own = inputs.detach()
@@ -173,7 +174,7 @@ class Factored:
 
 def _add_products(total: Tensor, inputs: Tensor, gradients: Tensor) -> None:
     if inputs.is_floating_point():
-        total.addmm_(gradients.T, inputs)
+        total += shared_linear(gradients.T, inputs.T)
     else:
         total.index_add_(0, inputs, gradients)
 

@@ -1,31 +1,43 @@
 """Brings rows of the clients' arrays to the device that trains."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
 
 
 class Feed:
-    """Gathers rows of one array. On a GPU the array is moved once, and moved again only when it is another."""
+    """Gathers rows of one array. It is moved to a GPU once, and again only when another takes its place."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._source: np.ndarray | None = None
-        self._moved: Tensor | None = None
+        self._whole: Tensor | None = None
 
     def take(self, array: np.ndarray, rows: np.ndarray) -> Tensor:
         """A new tensor of shape [*rows.shape, ...]. `array` may be read-only, and is never written."""
-        if self._device.type != "cpu" and not same_memory(array, self._source):
-            self._source, self._moved = array, None
-            if self._device.type != "cuda" or array.nbytes < torch.cuda.mem_get_info(self._device)[0] // 2:
-                self._moved = torch.tensor(np.ascontiguousarray(array), device=self._device)
-        if self._moved is not None:
-            return self._moved[to_device(rows, self._device)]
-        # `take` is the quicker, but copies the whole of an array that is not contiguous.
-        return to_device(array.take(rows, axis=0) if array.flags.c_contiguous else array[rows], self._device)
+        if not _same_memory(array, self._source):
+            self._source = self._whole = None
+            self._source, self._whole = array, self._placed(array)
+        if self._whole is None:
+            return to_device(array[rows], self._device)
+        index = to_device(rows.flatten(), self._whole.device)
+        return self._whole.index_select(0, index).view(*rows.shape, *array.shape[1:]).to(self._device)
+
+    def _placed(self, array: np.ndarray) -> Tensor | None:
+        """An array that would fill half of a GPU's free memory stays on the host."""
+        if not array.flags.c_contiguous or min(array.strides) < 0:
+            return None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            whole = torch.from_numpy(array)
+        if self._device.type == "cuda" and array.nbytes > torch.cuda.mem_get_info(self._device)[0] // 2:
+            return whole
+        return whole.to(self._device)
 
 
-def same_memory(array: np.ndarray, held: np.ndarray | None) -> bool:
+def _same_memory(array: np.ndarray, held: np.ndarray | None) -> bool:
     """Also true of two views of one buffer, such as Ray's object store hands out."""
     return held is not None and (array is held or array.__array_interface__ == held.__array_interface__)
 

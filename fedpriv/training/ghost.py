@@ -2,7 +2,7 @@
 
 `layerwise` is ghost clipping with the book-keeping of Bu et al. 2023: one backward pass keeps each layer's
 inputs and output gradients, the examples' norms come from those, and so does the clipped sum. `vmap` builds
-every example's gradient, as `layerwise` does too for weights outside Linear, convolution and embedding layers.
+every example's gradient, as does `layerwise` for weights outside Linear, convolution and embedding layers.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from fedpriv.training.dpsgd import clip_factors
 from fedpriv.training.feed import to_device
 from fedpriv.training.local import LocalModel
 from fedpriv.training.per_example import OneByOne
+from fedpriv.training.products import client_linear
 from fedpriv.training.settings import LocalTraining
 from fedpriv.training.stack import Stack, quiet_vmap
 from fedpriv.training.survey import Survey
@@ -41,7 +42,7 @@ class _Built:
 
 
 class _Ghost:
-    """The same as sums of outer products: inputs [k, width, rows, in] or ids, and gradients [..., rows, out]."""
+    """The same as sums of outer products: inputs [k, width, rows, in] or ids; gradients [..., rows, out]."""
 
     def __init__(self, inputs: Tensor, gradients: Tensor) -> None:
         self._inputs, self._gradients = inputs, gradients
@@ -86,7 +87,7 @@ class _Layer:
         if window is not None:
             return window.convolve(inputs, self._weights, None)
         if inputs.is_floating_point():
-            return torch.bmm(inputs, self._weights.mT)
+            return client_linear(inputs, self._weights)
         return self._weights[torch.arange(len(inputs), device=inputs.device)[:, None], inputs]
 
     def by_example(self, gradients: list[Tensor], width: int) -> _Built | _Ghost:
@@ -99,7 +100,8 @@ class _Layer:
             all_inputs.append(inputs.unflatten(1, (width, -1)))
             all_gradients.append(gradient.reshape(clients, width, -1, gradient.shape[-1]))
         inputs, gradient = joined(all_inputs, 2), joined(all_gradients, 2)
-        if inputs.is_floating_point() and not costs.ghost_pays(*inputs.shape[2:], gradient.shape[3]):
+        rows, outputs = gradient.shape[2:]
+        if inputs.is_floating_point() and not costs.ghost_pays(rows, inputs.shape[3], outputs):
             return _Built(gradient.mT @ inputs)
         return _Ghost(inputs, gradient)
 
@@ -116,11 +118,11 @@ class BlockGradients:
     ) -> None:
         """Without `recover`, one example's error stops the block."""
         self._local = local
-        self._stack = Stack(local, survey, settings, fast=layerwise)
+        self._stack = Stack(local, settings, fast=layerwise)
         self._plain = OneByOne(local, settings) if recover else None
         self._kinds = [use.kind if layerwise else "other" for use in survey.uses]
         self._budget = costs.Budget.of(survey, local.device)
-        self._example_floats = survey.activations
+        self._example_floats, patches = survey.activations, 0.0
         for kind, use, shape in zip(self._kinds, survey.uses, local.layout.shapes, strict=True):
             size = math.prod(shape)
             if kind == "other":
@@ -130,14 +132,15 @@ class BlockGradients:
             else:
                 self._example_floats += size
             if kind == "convolution":
-                self._example_floats += use.rows * size / shape[0]
+                patches = max(patches, use.rows * size / shape[0])
+        self._example_floats += patches
 
     def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
         expected = sizes * sample_rate
         widths = expected + 2 * np.sqrt(expected) + 1
         room = np.minimum(
             self._budget.step / (widths * self._example_floats),
-            self._budget.step / self._local.layout.dimension,
+            self._budget.step / (4 * self._local.layout.dimension),
         )
         return costs.pack(sizes, costs.width_class(widths), room)
 

@@ -34,7 +34,7 @@ def with_summing_error(squared: Tensor, mass: Tensor, terms: int | Tensor) -> Te
 
 
 def precise_squared_norms(inputs: Tensor, gradients: Tensor, terms: int | Tensor) -> Tensor:
-    """[...] from inputs [..., n, in] (or ids [..., n]) and gradients [..., n, out], by float64 Gram matrices."""
+    """[...] from inputs [..., n, in] (or ids [..., n]) and gradients [..., n, out], in float64."""
     inputs, gradients = inputs.double() if inputs.is_floating_point() else inputs, gradients.double()
     products = inner(gradients, gradients).mul_(inner(inputs, inputs))
     mass = products.diagonal(dim1=-2, dim2=-1).sqrt().sum(-1)

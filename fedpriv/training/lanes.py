@@ -23,7 +23,7 @@ class Lanes:
     def unwrap(self, tensor: Tensor) -> Tensor:
         """A view [*sizes, ...] of every lane's tensor."""
         for level, size in zip(reversed(self.levels), reversed(self.sizes), strict=True):
-            tensor = _functorch._remove_batch_dim(tensor, level, size, 0)  # type: ignore[attr-defined]
+            tensor = _functorch._remove_batch_dim(tensor, level, size, 0)
         return tensor
 
     def wrap(self, tensor: Tensor) -> Tensor:

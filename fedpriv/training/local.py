@@ -18,14 +18,15 @@ from fedpriv.training.settings import LocalTraining
 
 
 class LocalModel:
-    """A copy of the model in training mode. Its engines take turns with it, and each sets the weights it needs."""
+    """A copy of the model in training mode. Engines take turns with it; each sets the weights it needs."""
 
     def __init__(self, model: nn.Module, loss: Loss, device: torch.device) -> None:
         try:
             self.module = copy.deepcopy(model)
         except Exception as error:
             raise InputError(
-                f"The model cannot be copied ({brief(error)}): remove the attribute that copy.deepcopy fails on."
+                f"The model cannot be copied ({brief(error)}): "
+                "remove the attribute that copy.deepcopy fails on."
             ) from error
         self.module.to(device).train()
         self.module.zero_grad()

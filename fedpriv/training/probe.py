@@ -31,7 +31,7 @@ def probe_settings(settings: LocalTraining) -> LocalTraining:
 
 
 def made_up(example: Example, count: int) -> Example:
-    """Inputs that differ from one another even where the example's are all zeros, with the example's targets."""
+    """Inputs that differ even where the example's are all zeros, with the example's targets."""
     x, y = repeated(example, count)
     generator = np.random.default_rng(0)
     if np.issubdtype(x.dtype, np.floating):

@@ -18,6 +18,9 @@ from fedpriv.training.convolution import CONVOLUTIONS, Window, as_clients, as_gr
 from fedpriv.training.dropout import KeyedDropout
 from fedpriv.training.lanes import Lanes, varies
 
+# With fewer classes than this, softmax is quicker along the examples than along the classes.
+_FEW_CLASSES = 32
+
 
 class Tap(Protocol):
     """A weight that autograd never sees. Its owner learns from the layer's inputs and output gradients."""
@@ -61,10 +64,22 @@ class SafeRules(KeyedDropout):
                 return result
         return super().__torch_function__(func, types, args, kwargs)
 
+    def _opens(self, func: Any, args: Any, kwargs: Any) -> bool:
+        return True
+
     @staticmethod
     @functools.cache
     def _rules() -> dict[Any, Callable[..., Any]]:
-        return {functional.embedding: SafeRules._embedding, torch.embedding: SafeRules._bare_embedding}
+        return {
+            functional.embedding: SafeRules._embedding,
+            torch.embedding: SafeRules._bare_embedding,
+            Tensor.view: SafeRules._view,
+            Tensor.view_as: lambda _, tensor, other: tensor.reshape_as(other),
+        }
+
+    def _view(self, tensor: Tensor, *shape: Any, **named: Any) -> Any:
+        """A view that the model could take of its own tensor may need a copy in the lanes' layout."""
+        return NotImplemented if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
 
     def _embedding(
         self,
@@ -104,10 +119,11 @@ class FastRules(SafeRules):
     @functools.cache
     def _rules() -> dict[Any, Callable[..., Any]]:
         rules = SafeRules._rules() | dict.fromkeys(CONVOLUTIONS, FastRules._convolution)
-        for pool in (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d):
+        for pool in (functional.max_pool2d, functional.avg_pool2d):
             rules[pool] = functools.partial(FastRules._pool, pool=pool)
         return rules | {
             functional.linear: FastRules._linear,
+            functional.adaptive_avg_pool2d: FastRules._adaptive_pool,
             functional.group_norm: FastRules._group_norm,
             functional.cross_entropy: FastRules._cross_entropy,
         }
@@ -159,6 +175,12 @@ class FastRules(SafeRules):
             return NotImplemented
         return self._wrap_images(as_clients(pool(self._groups(input), *args, **kwargs), self._lanes.sizes[0]))
 
+    def _adaptive_pool(self, input: Tensor, output_size: Any) -> Any:
+        if output_size in (1, (1, 1), [1, 1]):
+            # torch would take a mean, whose gradient is not channels last and slows the layers before it.
+            return self._pool(input, input.shape[-2:], pool=functional.avg_pool2d)
+        return self._pool(input, output_size, pool=functional.adaptive_avg_pool2d)
+
     def _group_norm(
         self,
         input: Tensor,
@@ -180,5 +202,9 @@ class FastRules(SafeRules):
         if options.get("weight") is not None and varies(options["weight"]):
             return NotImplemented
         logits, labels = self._lanes.unwrap(input), self._lanes.unwrap(target)
-        losses = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+        logits = logits.flatten(0, -2)
+        if logits.shape[1] < _FEW_CLASSES:
+            losses = functional.cross_entropy(logits.T[None], labels.reshape(1, -1), **options)
+        else:
+            losses = functional.cross_entropy(logits, labels.flatten(), **options)
         return self._lanes.wrap(losses.view(labels.shape))

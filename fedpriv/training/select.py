@@ -36,6 +36,7 @@ def make_trainer(
 
     The search starts at `settings.engine` and moves to a slower engine whenever one fails its probe.
     """
+    require(settings.lr is not None, "train.lr is not set: give a learning rate, such as train.lr=0.1.")
     require(len(example[0]) > 0, "There is no example to try the model on: give one.")
     local = LocalModel(model, loss, device)
     engines = _Sgd(local, settings, example) if dpsgd is None else _DpSgd(local, settings, example, dpsgd)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from fedpriv.core.checks import between, one_of, positive
-from fedpriv.core.errors import InputError
 
 ENGINES = ("auto", "layerwise", "vmap", "loop")
 PRECISIONS = ("float32", "bfloat16")
@@ -32,9 +31,8 @@ class LocalTraining:
 
     @property
     def rate(self) -> float:
-        """`lr`, which must be set by the time that anything trains."""
-        if self.lr is None:
-            raise InputError("train.lr is not set: give a learning rate, such as train.lr=0.1.")
+        """`lr`, which `make_trainer` requires to be set."""
+        assert self.lr is not None
         return self.lr
 
     @property

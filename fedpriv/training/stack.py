@@ -1,6 +1,7 @@
 """One forward and backward pass for a stack of clients, each with its own weights."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,13 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedpriv.training.lanes import Lanes
 from fedpriv.training.local import LocalModel
 from fedpriv.training.rules import FastRules, SafeRules, Tap, Tape
 from fedpriv.training.settings import LocalTraining
-from fedpriv.training.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,10 @@ class Pass:
 
 
 class Stack:
-    def __init__(self, local: LocalModel, survey: Survey, settings: LocalTraining, *, fast: bool) -> None:
+    def __init__(self, local: LocalModel, settings: LocalTraining, *, fast: bool) -> None:
+        if local.device.type == "cpu":
+            _keep_freed_memory()
         self._local = local
-        self._attends = survey.attends
         self._settings = settings
         self._rules = FastRules if fast else SafeRules
         index = {id(parameter): at for at, parameter in enumerate(local.parameters)}
@@ -61,7 +61,8 @@ class Stack:
         with self._running():
             losses = self._losses(batch, leaves, tape, by_example=shares is None)
             total = losses.sum() if shares is None else (losses * shares).sum()
-            wanted = [*leaves.values(), *(edge for _, edge, _ in tape.calls), *(parameters[i] for i in taps)]
+            wanted: list[Any] = [*leaves.values(), *(edge for _, edge, _ in tape.calls)]
+            wanted += [parameters[index] for index in taps]
             found = iter(torch.autograd.grad(total, wanted, allow_unused=True))
         gradients = {}
         for index, leaf in leaves.items():
@@ -101,14 +102,18 @@ class Stack:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        # The fused attention kernels have no batching rule.
-        attention = sdpa_kernel(SDPBackend.MATH) if self._attends else contextlib.nullcontext()
         try:
-            with attention:
-                yield
+            yield
         finally:
             for parameters, name, index in self._slots:
                 parameters[name] = self._local.parameters[index]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands free memory back to the system once it exceeds twice the largest block yet freed, up to
+    32 MiB. Freeing one such block, untouched, saves every step from faulting its activations in afresh."""
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedpriv.training.convolution import CONVOLUTIONS, Window
 from fedpriv.training.local import LocalModel
-
-_ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
+from fedpriv.training.unfused import FUSED, spelt_out
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,6 @@ class Survey:
     """The numbers that a forward pass computes for each example."""
     operations: int
     convolves: bool
-    attends: bool
 
     @classmethod
     def of(cls, local: LocalModel, x: Tensor) -> "Survey":
@@ -46,7 +44,6 @@ class Survey:
             (x.numel() + watch.computed) / len(x),
             watch.operations,
             not watch.functions.isdisjoint(CONVOLUTIONS),
-            not watch.functions.isdisjoint(_ATTENTION),
         )
 
 
@@ -61,6 +58,10 @@ class _Watch(TorchFunctionMode):
         self.operations = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in FUSED:
+            result = spelt_out(self, func, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
         result = func(*args, **(kwargs or {}))
         outputs = list(_tensors(result))
         if not outputs and result is not None:

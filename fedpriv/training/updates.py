@@ -29,7 +29,7 @@ class Piece(Protocol):
 
 class DensePiece:
     def __init__(self, changes: Tensor) -> None:
-        self._rows = changes.reshape(len(changes), -1)
+        self._rows = changes.unsqueeze(-1).flatten(1)
 
     def squared_norms(self) -> Tensor:
         return squared_row_norms(self._rows)

@@ -35,7 +35,7 @@ def _check_weights(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         require(
             not nn.parameter.is_lazy(parameter),
-            f"The model's weight {name} has no shape yet: run the model once on an example before training it.",
+            f"The model's weight {name} has no shape yet: run the model once on an example first.",
         )
         require(
             not parameter.requires_grad or parameter.dtype == torch.float32,
@@ -93,8 +93,9 @@ def _check_step(local: LocalModel, batch: Example, context: str = "") -> None:
             losses = local.loss(outputs, y)
         except Exception as error:
             raise InputError(
-                f"{context}The loss fails on the model's outputs, {shape}, and targets of shape {tuple(y.shape)} "
-                f"({brief(error)}): make the model return one tensor with an output for each class or target."
+                f"{context}The loss fails on the model's outputs, {shape}, and targets of shape "
+                f"{tuple(y.shape)} ({brief(error)}): make the model return one tensor with an output for "
+                "each class or target."
             ) from error
         require(
             isinstance(losses, Tensor) and losses.shape == (len(x),),

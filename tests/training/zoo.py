@@ -49,7 +49,7 @@ def residual():
         x = net.stem(x)
         x = x + net.depthwise(functional.silu(net.norm(x)))
         x = functional.avg_pool2d(net.drop(x), 2)
-        return net.head(functional.adaptive_avg_pool2d(x.tanh(), 1).flatten(1))
+        return net.head(functional.adaptive_avg_pool2d(x.tanh(), (2, 1)).view(x.size(0), -1))
 
     return Net(
         forward,
@@ -57,12 +57,14 @@ def residual():
         norm=nn.GroupNorm(2, 4),
         depthwise=nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"),
         drop=nn.Dropout2d(0.3),
-        head=nn.Linear(4, CLASSES),
+        head=nn.Linear(8, CLASSES),
     )
 
 
 def conv1d():
-    return nn.Sequential(nn.Conv1d(2, 4, 3, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(20, CLASSES))
+    return nn.Sequential(
+        nn.Conv1d(2, 4, 3, 2, 2, bias=False), nn.ELU(inplace=True), nn.Flatten(), nn.Linear(20, CLASSES)
+    )
 
 
 def in_place():
@@ -91,7 +93,7 @@ def attention():
         forward,
         table=nn.Embedding(TOKENS, 8, padding_idx=1),
         place=nn.Embedding(4, 8),
-        layer=nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu", batch_first=True),
+        layer=nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, activation="gelu", batch_first=True),
         head=nn.Linear(8, CLASSES),
     )
     net.register_buffer("positions", torch.arange(4))
@@ -113,9 +115,14 @@ def frozen():
 
 
 def recurrent():
+    def forward(net, x):
+        outputs, (_, memory) = net.lstm(x)
+        return net.head(net.gru(outputs.transpose(0, 1))[1][-1] + memory[-1])
+
     return Net(
-        lambda net, x: net.head(net.lstm(x)[0][:, -1]),
-        lstm=nn.LSTM(8, 5, batch_first=True),
+        forward,
+        lstm=nn.LSTM(8, 5, batch_first=True, bidirectional=True),
+        gru=nn.GRU(10, 5, num_layers=2, dropout=0.2),
         head=nn.Linear(5, CLASSES),
     )
 
@@ -167,8 +174,8 @@ FAST = {
     "tied": Case(tied, (4,), tokens=True),
     "attention": Case(attention, (4,), tokens=True),
     "frozen": Case(frozen, (2, 8, 8)),
+    "recurrent": Case(recurrent, (3, 8)),
 }
-RECURRENT = Case(recurrent, (3, 8))
 BRANCHING = Case(branching, (6,))
 
 

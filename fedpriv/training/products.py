@@ -1,0 +1,41 @@
+"""The matrix products that dominate a round, each in the form that a CPU does fastest."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Below this many multiply-adds, oneDNN's set-up for a new shape outweighs its speed.
+_LARGE = 2**22
+# With fewer outputs than this, a batched product fills its vector registers better when transposed.
+_NARROW = 16
+
+
+def shared_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`. A large one goes to oneDNN, which unlike MKL uses AVX-512 on any vendor's CPU."""
+    if (
+        inputs.device.type == "cpu"
+        and inputs.numel() * len(weight) >= _LARGE
+        and inputs.dtype == torch.float32
+        and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))
+        and _has_onednn()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return functional.linear(inputs, weight)
+
+
+def client_linear(inputs: Tensor, weights: Tensor) -> Tensor:
+    """[K, n, in] with weights [K, out, in] → [K, n, out]."""
+    if weights.shape[1] < _NARROW <= inputs.shape[1]:
+        return torch.bmm(weights, inputs.mT).mT
+    return torch.bmm(inputs, weights.mT)
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
