@@ -17,7 +17,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 client: null  # how many clients; null is 1000, or every user where the data has users
-cohort: null  # expected clients a round; null is a tenth, or everyone where there are under 100
+cohort: null  # expected clients a round; null is a tenth, or everyone under 100 (privacy=distributed: up to 1000)
 rounds: 100
 device: auto  # cpu, cuda or cuda:N; auto is CUDA where there is one
 seed: null  # makes the run repeatable, and so an experiment: its noise is no secret
@@ -39,6 +39,14 @@ dpsgd:
   sample_rate: null  # of each minibatch; null is train.batch_size over the average client's size
   steps: null  # a round; null is train.epochs / sample_rate
   expected_batch: null  # what a step's sum is divided by; null is sample_rate times the average size
+
+public:
+  # A share of the training data that you declare public. It leaves the clients, and ε does not cover it.
+  fraction: 0.0
+  take: clients  # whole clients, who stay in the population with no data; or rows, from among everyone's
+  epochs: 0  # of pretraining on it before round one, with Adam
+  lr: 1.0e-3
+  batch_size: 32
 
 faults:
   dropout: 0.0  # the chance that a sampled client never answers

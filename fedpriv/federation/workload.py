@@ -13,7 +13,9 @@ from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
-from fedpriv.data.base import Clients, DataRequest, FederatedData
+from fedpriv.data.base import Clients, DataRequest, Examples, FederatedData
+from fedpriv.federation.pretraining import pretrain
+from fedpriv.federation.public import PublicSplit
 from fedpriv.federation.settings import Settings
 from fedpriv.models import tasks
 from fedpriv.models.own_scores import named_loss, named_metrics
@@ -31,6 +33,8 @@ class Workload:
     device: torch.device
     example: tuple[np.ndarray, np.ndarray]
     metrics: Mapping[str, tasks.Metric] = field(default_factory=dict)
+    public: Examples | None = None
+    """The declared public split, in the same form as the clients' examples. No client holds it."""
 
     def model_with(self, weights: Tensor) -> nn.Module:
         model = copy.deepcopy(self.model)
@@ -74,7 +78,7 @@ def load_workload(
     metrics: Mapping[str, tasks.Metric] | None = None,
 ) -> Workload:
     """What is not given comes from the settings, which need their `public_seed`."""
-    device = _device(settings.top.device)
+    device, split = _device(settings.top.device), PublicSplit.of(settings)
     if model is None:
         _ = settings.model  # a misspelt model setting should not wait for the data
     data = data or load_data(settings)
@@ -85,9 +89,12 @@ def load_workload(
         model = replace_batchnorm(model)
     loss = loss or (named_loss(settings.top.loss) if settings.top.loss else tasks.loss_for(data.task))
     metrics = named_metrics(settings.top.metrics) | dict(metrics or {})
+    data, public = split.apply(data, _public(settings).child("public split"))
     example = _example(data.clients)
     check_model(model, loss, example, dpsgd=settings.record_budget is not None)
-    return Workload(data, model, loss, device, example, metrics)
+    if public is not None and split.epochs:
+        pretrain(model, loss, public, split, device, _public(settings).child("pretraining"))
+    return Workload(data, model, loss, device, example, metrics, public)
 
 
 def _public(settings: Settings) -> PublicStream:
