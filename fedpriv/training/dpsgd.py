@@ -19,6 +19,7 @@ from fedpriv.training.base import DpSgd, Trained
 from fedpriv.training.batches import Step
 from fedpriv.training.feed import to_device
 from fedpriv.training.local import LocalModel
+from fedpriv.training.normals import standard_normals
 from fedpriv.training.settings import LocalTraining
 
 
@@ -104,10 +105,11 @@ class DpSgdTrainer:
         weights = weights.detach().to(device)
         streams = [secret.child("dpsgd", client) for client in block.clients]
         generators = [stream.generator() for stream in streams]
+        noise_std = dpsgd.noise_multiplier * dpsgd.clip_norm
         current = weights.repeat(len(streams), 1)
         losses, seen = weights.new_zeros(len(streams)), np.zeros(len(streams), np.float32)
         for step in poisson_steps(block, streams, dpsgd) if streams else ():
-            sums = self._noise(generators, len(weights))
+            sums = standard_normals(generators, len(weights), device).mul_(noise_std)
             if step.counts.any():
                 losses += self.engine.add(sums, current, block, step, dpsgd.clip_norm)
                 seen += step.counts
@@ -116,9 +118,3 @@ class DpSgdTrainer:
             current.add_(sums, alpha=-settings.rate / dpsgd.expected_batch)
         updates = DenseUpdates(current.sub_(weights), self.local.layout)
         return Trained(updates, losses / to_device(seen, device), dpsgd.event)
-
-    def _noise(self, generators: list[np.random.Generator], dimension: int) -> Tensor:
-        noise = np.empty((len(generators), dimension), np.float32)
-        for generator, row in zip(generators, noise, strict=True):
-            generator.standard_normal(dtype=np.float32, out=row)
-        return to_device(noise, self.local.device).mul_(self.dpsgd.noise_multiplier * self.dpsgd.clip_norm)

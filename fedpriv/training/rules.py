@@ -189,11 +189,20 @@ class FastRules(SafeRules):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Any:
-        if input.dim() != 4 or weight is None or bias is None or len(self._lanes.sizes) > 1:
+        # The channels-last kernel's backward pass crashes the process if the input needs no gradient.
+        if input.dim() != 4 or weight is None or bias is None or not self._lanes.unwrap(input).requires_grad:
             return NotImplemented
-        clients = self._lanes.sizes[0]
+        clients, images = self._lanes.sizes[0], self._groups(input)
+        # It also takes the variance as E[x²] − E[x]², so each group is first moved close to zero.
+        corner = images.detach()[:, :, 0, 0].unflatten(1, (clients * num_groups, -1))
+        images = images - corner.mean(2, keepdim=True).expand_as(corner).reshape(len(images), -1, 1, 1)
+        if len(self._lanes.sizes) > 1:
+            normed = functional.group_norm(images, clients * num_groups, None, None, eps)
+            return (
+                self._wrap_images(as_clients(normed, clients)) * weight[:, None, None] + bias[:, None, None]
+            )
         weight, bias = (self._lanes.unwrap(tensor).flatten() for tensor in (weight, bias))
-        normed = functional.group_norm(self._groups(input), clients * num_groups, weight, bias, eps)
+        normed = functional.group_norm(images, clients * num_groups, weight, bias, eps)
         return self._wrap_images(as_clients(normed, clients))
 
     def _cross_entropy(self, input: Tensor, target: Tensor, **options: Any) -> Any:

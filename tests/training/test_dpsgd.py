@@ -15,8 +15,20 @@ from fedpriv.models.tasks import cross_entropy
 from fedpriv.training.base import DpSgd
 from fedpriv.training.costs import Budget
 from fedpriv.training.dpsgd import poisson_steps
+from fedpriv.training.normals import standard_normals
 from fedpriv.training.per_example import OneByOne
-from tests.training.zoo import BRANCHING, CLASSES, FAST, PUBLIC, SECRET, TOKENS, Case, assert_same, matrix
+from tests.training.zoo import (
+    BRANCHING,
+    CLASSES,
+    CPU,
+    FAST,
+    PUBLIC,
+    SECRET,
+    TOKENS,
+    Case,
+    assert_same,
+    matrix,
+)
 
 ENGINES = ["loop", "vmap", "layerwise"]
 SIZES = [5, 0, 13, 1, 8]
@@ -91,6 +103,15 @@ def test_noise_has_the_events_scale_with_and_without_data(engine):
     assert updates.std(dim=1).tolist() == pytest.approx([1, 1, 1], rel=0.01)
     assert stats.kstest(updates[0], "norm").pvalue > 0.001
     assert np.abs(np.corrcoef(updates) - np.eye(3)).max() < 0.02
+
+
+def test_the_sampler_is_normal_into_its_tails_and_within_its_pairs():
+    noise = standard_normals([SECRET.generator()], 2_000_000, CPU)[0].double()
+    assert stats.kstest(noise[::10], "norm").pvalue > 0.001
+    for sign in (1, -1):
+        assert int((sign * noise > 3.5).sum()) == pytest.approx(len(noise) * stats.norm.sf(3.5), rel=0.15)
+    first, second = noise.chunk(2)
+    assert np.abs(np.corrcoef([first, second, first**2, second**2]) - np.eye(4)).max() < 0.005
 
 
 @pytest.mark.parametrize("engine", ENGINES)

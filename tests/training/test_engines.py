@@ -181,6 +181,20 @@ def test_a_frozen_layer_with_a_bypass_is_no_backbone():
     assert "backbone" not in description
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_group_norm_far_from_zero_and_after_a_frozen_layer(frozen):
+    def build():
+        first = nn.Conv2d(2, 4, 3).requires_grad_(not frozen)
+        first.bias.data += 100
+        return nn.Sequential(first, nn.MaxPool2d(1), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(36, CLASSES))
+
+    case = Case(build, (2, 5, 5))
+    data, trainer, loop = case.clients(SIZES), case.trainer(), case.trainer(engine="loop")
+    assert trainer.description.startswith("layerwise")
+    for clients in (None, [2]):
+        assert_same(matrix(case.train(trainer, data, clients)), matrix(case.train(loop, data, clients)), 1e-4)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_masks_equal_the_fused_kernel(masked):
     def forward(net, x):
