@@ -12,6 +12,8 @@ from rich.text import Text
 from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.federation.run import Run
 from fedpriv.federation.statement import forecast, runs_short, statement
+from fedpriv.report import write_run_report
+from fedpriv.report.figures import can_draw
 
 _LOW_BUDGET = 0.9
 _ENDINGS = {
@@ -24,7 +26,10 @@ _SCORES = ("accuracy", "auc", "perplexity", "rmse")
 
 
 class Display:
-    """A progress bar on a terminal, and plain lines anywhere else. Leaving it prints the summary."""
+    """A progress bar on a terminal, and plain lines anywhere else.
+
+    Leaving it prints the summary and writes the report, however the run ended.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -41,6 +46,7 @@ class Display:
             self._progress.stop()
         if self._run.summary:
             self._summary(self._run.summary)
+            self._report()
 
     def plan(self) -> None:
         run, plan = self._run, self._run.plan
@@ -123,6 +129,16 @@ class Display:
                 ("Folder", [str(folder)]),
             ],
         )
+
+    def _report(self) -> None:
+        folder = self._run.folder.path
+        try:
+            lines = [str(write_run_report(folder))]
+        except Exception as error:  # the run's results are safe, and its own error says more
+            lines = [f"not written ({error}): try `fedpriv report {folder}`."]
+        if not can_draw():
+            lines.append("It has no plots, which need Matplotlib: install fedpriv's `sim` extra.")
+        self._table(None, [("Report", lines)])
 
     def _table(self, title: str | None, rows: Iterable[tuple[str, Sequence[str]]]) -> None:
         if title:

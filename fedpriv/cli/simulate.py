@@ -41,13 +41,15 @@ def simulate(overrides: Sequence[str]) -> int:
 
     from fedpriv.cli.display import Display
     from fedpriv.federation.run import Run
+    from fedpriv.report.tensorboard import logged, require_tensorboard
     from fedpriv.runtimes import RUNTIMES
 
+    require_tensorboard(values)
     runtime = RUNTIMES.build(values["runtime"])
     run = Run.from_values(values, destination)
-    with Display(run) as display, run:
+    with Display(run) as display, run, logged(run, display) as watcher:
         display.plan()
-        runtime.execute(run, display)
+        runtime.execute(run, watcher)
     return 0
 
 

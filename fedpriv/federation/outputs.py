@@ -1,24 +1,30 @@
-"""What a run leaves for people and programs: its config, its model and its summary."""
+"""What a run leaves for people and programs: its config, its statement, its model and its summary."""
 
 import contextlib
 import dataclasses
 import json
 import platform
 import statistics
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 import yaml
 from safetensors.torch import save
+from torch import Tensor
 
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.version import __version__
 from fedpriv.federation import folder as files
+from fedpriv.federation import profile
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.folder import RunFolder
 from fedpriv.federation.plan import Plan
 from fedpriv.federation.statement import EXPERIMENT, as_json, statement
 from fedpriv.federation.workload import Workload
+
+STATEMENT = "statement.json"
+PROFILE = "diagnostics.json"
 
 _PACKAGES = (
     "torch",
@@ -34,6 +40,7 @@ _PACKAGES = (
 
 
 def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
+    """What is known before round one, so that even a killed run has a report."""
     versions = {"fedpriv": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -43,6 +50,9 @@ def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
     folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     if workload.data.schema is not None:
         folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
+    words = dataclasses.asdict(statement(plan, workload.data.caveats))
+    about = {"format": files.FORMAT, **words, "trainable_weights": plan.layout.dimension}
+    folder.write(STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
 
 
 def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str) -> dict[str, Any]:
@@ -89,5 +99,21 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         "bytes_down": median("bytes_down"),
         "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
     }
+    _write_profile(folder, workload, weights, rounds)
     folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
     return summary
+
+
+def _write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
+    found: dict[str, Any] = {"format": files.FORMAT, "outside_guarantee": True, "rounds": rounds}
+    parts: dict[str, Callable[[], object]] = {
+        "partition": lambda: profile.partition(workload),
+        "classes": lambda: profile.classes(workload, weights),
+        "clients": lambda: profile.spread(workload, weights),
+    }
+    for name, part in parts.items():
+        try:
+            found[name] = part()
+        except Exception as error:  # real devices keep their data, and no picture is worth a run's summary
+            found.setdefault("missing", {})[name] = f"{type(error).__name__}: {error}"[:500]
+    folder.write(PROFILE, json.dumps(found, ensure_ascii=False), private=True)

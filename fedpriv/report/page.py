@@ -1,0 +1,104 @@
+"""Renders a template into one file with no script and no outside resource. All text is escaped."""
+
+import functools
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fedpriv.accounting.accounts import rounded_up
+from fedpriv.core.errors import RunError
+from fedpriv.core.version import __version__
+from fedpriv.report.figures import can_draw
+
+REPORT = "report.html"
+OBSERVERS = {"server": "the server", "others": "everyone but the server"}
+ABSENT = "–"
+
+
+def write_page(path: Path, template: str, **context: Any) -> Path:
+    """`template` is a file under `templates/`, or the text of one, which may extend `base.html`."""
+    environment = _environment()
+    page = environment.from_string(template) if "{%" in template else environment.get_template(template)
+    return write_file(path, page.render(version=__version__, can_draw=can_draw(), **context))
+
+
+def write_file(path: Path, content: str | bytes) -> Path:
+    """The file changes whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.new")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        draft.replace(path)
+    except OSError as error:
+        raise RunError(f"Could not write {path} ({error.strerror}): free some space, or allow it.") from error
+    return path
+
+
+def settings_rows(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+    """Nested settings as the keys and values that a user would type."""
+    rows = []
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            rows += settings_rows(value, f"{prefix}{key}.")
+        else:
+            rows.append((f"{prefix}{key}".removesuffix(".name"), setting(value)))
+    return rows
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(setting, value))}]"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def score(value: float | None, name: str = "accuracy") -> str:
+    if value is None:
+        return ABSENT
+    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
+
+
+def is_share(name: str) -> bool:
+    return name in ("accuracy", "balanced_accuracy", "recall")
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return ABSENT
+    step = min(int(math.log10(max(count, 1)) // 3), 4)
+    return f"{count / 1000**step:.{1 if step else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[step]}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    if seconds < 1:
+        return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        epsilon=lambda value: rounded_up(value) if math.isfinite(value) else "∞",
+        observer=lambda name: OBSERVERS.get(name, name),
+        general=lambda value: ABSENT if value is None else f"{value:.4g}",
+        thousands=lambda value: f"{value:,.0f}",
+        score=score,
+        size=size,
+        duration=duration,
+        setting=setting,
+    )
+    return environment

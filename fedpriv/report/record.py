@@ -1,0 +1,80 @@
+"""What a run left in its folder, however it ended. The ledger is the authority on rounds and on ε."""
+
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedpriv.accounting.accounts import Balance
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.checks import require
+from fedpriv.federation import folder as files
+from fedpriv.federation.folder import RunFolder
+
+STATEMENT = "statement.json"
+PROFILE = "diagnostics.json"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    path: Path
+    rounds: int
+    settings: dict[str, Any]
+    balances: list[Balance]
+    metrics: list[dict[str, Any]]
+    versions: dict[str, str]
+    statement: dict[str, Any]
+    summary: dict[str, Any]
+    """Empty for a run that was killed or is still going, as `profile` is."""
+    profile: dict[str, Any]
+    diagnostics: list[dict[str, Any]]
+    """They hold each round's realised cohort size, which must never reach a page."""
+
+    @classmethod
+    def read(cls, path: Path) -> "RunRecord":
+        folder = RunFolder(path)
+        with Ledger(folder.ledger) as ledger:
+            rounds = ledger.rounds
+            metrics = ledger.metrics()[:rounds]
+        summary, profile = (
+            found if (found := read_json(path / name)).get("rounds") == rounds else {}
+            for name in (files.SUMMARY, PROFILE)
+        )
+        return cls(
+            path,
+            rounds,
+            ledger.run["settings"],
+            list(ledger.balances.values()),
+            metrics,
+            _versions(path / files.CONFIG),
+            summary.get("statement", {}) | read_json(path / STATEMENT),
+            summary,
+            profile,
+            [row for row in folder.lines(files.DIAGNOSTICS) if 0 < row.get("round", 0) <= rounds],
+        )
+
+    def median(self, key: str) -> float | None:
+        values = [row[key] for row in self.diagnostics if isinstance(row.get(key), int | float)]
+        return statistics.median(values) if values else None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where the file is missing, torn or someone else's to read."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+        return {}
+    require(found["format"] <= files.FORMAT, f"{path} comes from a newer fedpriv: upgrade to read it.")
+    return found
+
+
+def _versions(path: Path) -> dict[str, str]:
+    try:
+        return dict(yaml.safe_load(path.read_bytes())["versions"])
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
+        return {}
