@@ -31,6 +31,8 @@ class KeyedDropout(TorchFunctionMode):
         self._calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (func in _DROPOUTS or func in FUSED) and _checkpointing():
+            return func(*args, **(kwargs or {}))
         if func in _DROPOUTS:
             return self._dropout(func, *args, **(kwargs or {}))
         if func in FUSED and self._opens(func, args, kwargs or {}):
@@ -60,6 +62,15 @@ class KeyedDropout(TorchFunctionMode):
         kept = (bits >= min(round(p * 2**32), 2**32 - 1) - 2**31).reshape(shape)
         mask = kept.to(input.dtype) / (1 - p)
         return input.mul_(mask) if inplace else input * mask
+
+
+def _checkpointing() -> bool:
+    """A checkpointed part runs again in the backward pass, unseen, and must then do just what it did before."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("checkpointing"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _mix(value: Tensor) -> Tensor:

@@ -28,6 +28,9 @@ class LocalModel:
                 f"The model cannot be copied ({brief(error)}): "
                 "remove the attribute that copy.deepcopy fails on."
             ) from error
+        for parameter in self.module.parameters():
+            if not parameter.is_leaf:  # a TorchScript copy's gradients would flow on into the original
+                parameter.detach_().requires_grad_()
         self.module.to(device).train()
         self.module.zero_grad()
         self.loss = loss

@@ -17,7 +17,8 @@ Example = tuple[np.ndarray, np.ndarray]
 # Two steps for one client, the second of them short, and one padded step for the other.
 _SIZES = np.array([5, 2])
 _BATCH_SIZE = 3
-_TOLERANCE = 5e-3
+# Rounding can tip a ReLU the other way, which on so few examples moves a tensor's update by up to a percent.
+_TOLERANCE = 2e-2
 
 PROBE_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=1e-9, sample_rate=0.7, steps=2, expected_batch=3.0)
 

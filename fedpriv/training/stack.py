@@ -28,6 +28,8 @@ class Pass:
 
 class Stack:
     def __init__(self, local: LocalModel, settings: LocalTraining, *, fast: bool) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in local.module.modules()):
+            raise NotImplementedError("TorchScript hides its layers from the rules that keep clients apart")
         if local.device.type == "cpu":
             _keep_freed_memory()
         self._local = local

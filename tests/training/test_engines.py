@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.vectors import Layout
@@ -136,6 +137,26 @@ def test_a_model_that_mixes_its_batch_never_mixes_clients():
     assert trainer.description.startswith("loop")
     assert "layer.weight differs" in trainer.description
     assert_same(matrix(case.train(trainer, data))[:1], matrix(case.train(trainer, data, [0])))
+
+
+def test_dropout_inside_a_checkpoint_gets_the_gradient_of_its_own_mask():
+    def forward(net, x):
+        return net.layer(checkpoint(functional.dropout, net.gains * x, use_reentrant=False))
+
+    case = Case(lambda: Net(forward, gains=nn.Parameter(torch.ones(30)), layer=nn.Linear(30, CLASSES)), (30,))
+    update = matrix(case.train(case.trainer(), case.clients([1])))[0]
+    changed = Layout.of(case.model()).views(update != 0)
+    assert 0 < changed["gains"].sum() < 30
+    assert torch.equal(changed["gains"], changed["layer.weight"].any(0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_runs_on_the_loop():
+    plain = FAST["mlp"]
+    case, data = Case(lambda: torch.jit.script(plain.build()), plain.shape), plain.clients(SIZES)
+    trainer = case.trainer()
+    assert "TorchScript" in trainer.description
+    assert_same(matrix(case.train(trainer, data)), matrix(plain.train(plain.trainer(), data)))
 
 
 def test_the_description_says_why_the_loop_runs():
