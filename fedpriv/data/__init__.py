@@ -15,6 +15,7 @@ SOURCES: Registry[Source] = Registry(
         "images": "fedpriv.data.images:Images",
         "npz": "fedpriv.data.npz:Npz",
         "hub": "fedpriv.data.hub:Hub",
+        "python": "fedpriv.data.in_memory:FromPython",
     },
 )
 

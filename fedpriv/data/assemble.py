@@ -1,6 +1,7 @@
 """Turns a source's arrays into a federation: who is a client, and what is held out for scoring."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +34,7 @@ def federate(
     test: Examples | None = None,
     test_fraction: float = 0.2,
     hold_out: HoldOut = "users",
+    empty_users: Iterable[int] = (),
     notes: Iterable[str] = (),
     caveats: Iterable[str] = (),
     schema: dict[str, Any] | None = None,
@@ -41,7 +43,8 @@ def federate(
 
     Without `test`, `test_fraction` is held out: whole users, or with `hold_out="rows"` that share of every
     user's rows. `test.owners` uses the same user numbers as `examples.owners`. In the result, a held-out
-    owner below the population is that client, and any other is a user who never trains.
+    owner below the population is that client, and any other is a user who never trains. `empty_users`
+    are clients too, though they have no example.
     """
     require(len(examples.y) > 0, "The data holds no examples: check data.path and what was dropped from it.")
     require(test is None or len(test.y) > 0, "The test set holds no examples: check its path.")
@@ -62,7 +65,7 @@ def federate(
     statement = list(caveats)
     owners = np.full(len(examples.y), -1)
     if training_owners is not None and keeps_users(request.partition):
-        users = _choose_users(training_owners, request)
+        users = _choose_users(np.append(training_owners, np.fromiter(empty_users, np.int64)), request)
         population, origin = len(users), "one for each user"
         owners[rows] = _positions(training_owners, users)
     else:
@@ -78,7 +81,7 @@ def federate(
     if held_out is not None and (scored is not None or held_out.owners is not None):
         statement.append(_SCORED_IN_THE_CLEAR)
     if held_out is not None and held_out.owners is not None:
-        held_out = Examples(held_out.x, held_out.y, _renumbered(held_out.owners, users, population))
+        held_out = replace(held_out, owners=_renumbered(held_out.owners, users, population))
     lines = (*notes, _what_was_read(examples, task), _what_was_made(clients, origin, held_out, request))
     return FederatedData(clients, held_out, task, lines, tuple(statement), schema)
 
@@ -90,7 +93,7 @@ def keeps_users(partition: Partition) -> bool:
 
 def _take(examples: Examples, rows: np.ndarray) -> Examples:
     owners = None if examples.owners is None else examples.owners[rows]
-    return Examples(examples.x[rows], examples.y[rows], owners)
+    return Examples(examples.x[rows], examples.y[rows], owners, examples.unit)
 
 
 def _split(

@@ -18,6 +18,8 @@ class Examples:
     """[n, ...]: int64 classes or tokens, or float32 targets."""
     owners: np.ndarray | None = None
     """[n] int64, where held-out examples belong to natural users: which of them holds each."""
+    unit: tuple[float, float] = (0.0, 1.0)
+    """A centre and a scale: a regression target t stands for centre + scale × t in the label's own unit."""
 
 
 @dataclass(frozen=True)

@@ -41,15 +41,14 @@ class Images(FileSource):
         return Recipe("classification", self.mean, self.std)
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
-        everything = files_under(path)
-        files = [file for file in everything if file.suffix.lower() in _SUFFIXES]
+        files = image_files(path)
         require(bool(files), f"{path} holds no images: give a folder of {', '.join(_SUFFIXES)} files.")
         folders = self._folders(path, files) if labelled else {}
         shape = (3 if self.colour else 1, self.size, self.size) if schema is None else schema.input_shape
         x = empty_images(len(files), shape)
         for row, file in enumerate(files):
             x[row] = _read(file, shape)
-        skipped = len(everything) - len(files)
+        skipped = len(files_under(path)) - len(files)
         notes = (f"Skipped {skipped:,} file(s) in {path} that are not images.",) if skipped else ()
         return Records(x, folders.get("class"), folders.get("user"), notes)
 
@@ -63,6 +62,10 @@ class Images(FileSource):
                 "or set data.layout to class, user/class or class/user.",
             )
         return {level: cells([parent[depth] for parent in parents]) for depth, level in enumerate(levels)}
+
+
+def image_files(path: Path) -> list[Path]:
+    return [file for file in files_under(path) if file.suffix.lower() in _SUFFIXES]
 
 
 def empty_images(count: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -54,7 +54,7 @@ class Npz(FileSource):
             x.dtype.kind in "biuf" and x.ndim > 0,
             f"The array {self.features + suffix} in {path} is not rows of numbers: for text, use data=text.",
         )
-        x = reshaped(_channels_first(x) if self.shape is None else x, self.shape)
+        x = reshaped(channels_first(x) if self.shape is None else x, self.shape)
         if not labelled:
             return Records(x)
         labels = _column(path, "data.label", self.label + suffix, len(x))
@@ -97,7 +97,7 @@ def _column(path: Path, key: str, name: str, rows: int) -> np.ndarray:
     return values.reshape(rows) if values.size == rows else values
 
 
-def _channels_first(x: np.ndarray) -> np.ndarray:
+def channels_first(x: np.ndarray) -> np.ndarray:
     """Bytes of shape [n, height, width] or [n, height, width, channels] are images."""
     if x.dtype == np.uint8 and x.ndim == 3:
         return x[:, None]

@@ -1,7 +1,7 @@
 """The user's own loss and metrics."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
 from fedpriv.core.imports import imported
 from fedpriv.models.tasks import Loss, Metric
+
+_RESERVED = ("round", "epsilon", "delta", "unit", "observer", "clip_norm", "abandoned", "experiment")
+"""Scores share a line of `metrics.jsonl` with these."""
 
 
 @dataclass(frozen=True)
@@ -20,32 +24,63 @@ class PerExample:
     loss: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.is_floating_point() and targets.numel() == outputs.numel():
+            targets = targets.reshape(outputs.shape)  # [B, 1] less [B] would mix the examples
+        if isinstance(self.loss, nn.Module) and any(b.device != outputs.device for b in self.loss.buffers()):
+            self.loss.to(outputs.device)
         losses = self.loss(outputs, targets)
         if losses.dim() == 0:
-            losses = torch.func.vmap(self.loss)(outputs.unsqueeze(1), targets.unsqueeze(1))
+            losses = self._one_by_one(outputs.unsqueeze(1), targets.unsqueeze(1))
         return losses if losses.dim() == 1 else losses.flatten(1).mean(1)
+
+    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        try:
+            return torch.func.vmap(self.loss)(outputs, targets)
+        except RuntimeError:  # it branches on its values, or picks some with a mask
+            return torch.stack([self.loss(*example) for example in zip(outputs, targets, strict=True)])
 
 
 def per_example(loss: Callable[[Tensor, Tensor], Tensor]) -> Loss:
-    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-        # Averaging a batch of one would cancel its class weight.
+    loss = _instance("loss", loss)
+    if isinstance(loss, nn.Module):
         loss = copy.deepcopy(loss)
-        loss.reduction = "none"  # type: ignore[assignment]
+        if hasattr(loss, "reduction"):  # averaging a batch of one would cancel its class weight
+            loss.reduction = "none"  # type: ignore[assignment]
     return PerExample(loss)
 
 
 def named_loss(target: str) -> Loss:
-    return per_example(_callable("loss", target))
+    return per_example(_instance(f"loss={target}", imported("loss", target)))
 
 
 def named_metrics(targets: Sequence[str]) -> dict[str, Metric]:
-    return {target.replace(":", ".").rpartition(".")[2]: _callable("metrics", target) for target in targets}
-
-
-def _callable(key: str, target: str) -> Any:
-    found = imported(key, target)
-    require(
-        callable(found),
-        f"{key}={target} is not a function or a class: name one that takes outputs and targets.",
+    return _by_name(
+        (target.replace(":", ".").rpartition(".")[2], imported("metrics", target)) for target in targets
     )
-    return found() if isinstance(found, type) else found
+
+
+def given_metrics(metrics: Mapping[str, Metric] | Sequence[Metric]) -> dict[str, Metric]:
+    """From a mapping by name, or from functions that have names."""
+    if isinstance(metrics, Mapping):
+        return _by_name((str(name), metric) for name, metric in metrics.items())
+    require(isinstance(metrics, list | tuple), "metrics must be a list of functions, or a mapping by name.")
+    return _by_name((getattr(metric, "__name__", type(metric).__name__), metric) for metric in metrics)
+
+
+def _by_name(metrics: Iterable[tuple[str, Any]]) -> dict[str, Metric]:
+    found: dict[str, Metric] = {}
+    for name, metric in metrics:
+        require(name not in (*found, *_RESERVED), f"The name {name} is taken: give that metric another.")
+        found[name] = _instance(f"The metric {name}", metric)
+    return found
+
+
+def _instance(what: str, found: Any) -> Any:
+    try:
+        found = found() if isinstance(found, type) else found
+    except Exception as error:
+        raise InputError(
+            f"{what} could not be built ({type(error).__name__}: {error}): give its arguments defaults."
+        ) from error
+    require(callable(found), f"{what} is not a function: give one that takes outputs and targets.")
+    return found

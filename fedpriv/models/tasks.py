@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -32,9 +33,13 @@ class Labelled(Protocol):
     @property
     def y(self) -> np.ndarray: ...
 
+    @property
+    def unit(self) -> tuple[float, float]: ...
+
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(outputs, targets, reduction="none")
+    logits = _class_logits(outputs) if outputs.shape[1:] in ((), (1,)) else outputs
+    return functional.cross_entropy(logits, targets, reduction="none")
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -72,6 +77,7 @@ def evaluate(
 ) -> dict[str, float]:
     """`loss`, the scores that suit the task, and the caller's `metrics`.
 
+    `rmse` and the caller's metrics of a regression are in the label's own unit.
     Every value is finite: a score that is undefined is left out, and a diverged loss is the largest float32.
     """
     require(len(examples.y) > 0, "There is nothing to score: give examples with labels.")
@@ -85,9 +91,14 @@ def evaluate(
             scores = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
         if task.kind == "classification":
             scores |= _class_scores(outputs, targets, task.outputs)
+        if task.kind == "regression" and examples.unit != (0.0, 1.0):
+            centre, scale = examples.unit
+            outputs, targets = (centre + scale * values.double() for values in (outputs, targets))
         if task.kind == "regression" and outputs.numel() == targets.numel():
             scores["rmse"] = float(squared_error(outputs.double(), targets).mean().sqrt())
-        scores |= {name: float(metric(outputs, targets)) for name, metric in (metrics or {}).items()}
+        scores |= {
+            name: _measured(name, metric, outputs, targets) for name, metric in (metrics or {}).items()
+        }
     return {"loss": _LARGEST} | {name: value for name, value in scores.items() if math.isfinite(value)}
 
 
@@ -99,6 +110,18 @@ def class_accuracies(
         return []
     logits = _class_logits(predict(model, examples.x, device))
     return _recalls(logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs)
+
+
+def _measured(name: str, metric: Metric, outputs: Tensor, targets: Tensor) -> float:
+    if targets.is_floating_point() and targets.numel() == outputs.numel():
+        targets = targets.reshape(outputs.shape)  # [n, 1] less [n] would broadcast to [n, n]
+    try:
+        return float(metric(outputs.clone(), targets.clone()))
+    except Exception as error:
+        raise InputError(
+            f"The metric {name} fails on outputs of shape {list(outputs.shape)} and targets of shape "
+            f"{list(targets.shape)} ({type(error).__name__}: {error}): make it return one number."
+        ) from error
 
 
 @contextmanager
@@ -139,7 +162,7 @@ def _batches(x: np.ndarray | Tensor) -> Iterator[slice]:
 
 def _class_logits(outputs: Tensor) -> Tensor:
     """[n, classes]. A single output is the logit of the second of two classes."""
-    logits = outputs.reshape(len(outputs), -1)
+    logits = outputs.unsqueeze(1) if outputs.dim() == 1 else outputs.flatten(1)
     return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
@@ -149,7 +172,7 @@ def _recalls(predicted: np.ndarray, y: np.ndarray, classes: int) -> list[float |
 
 
 def _class_scores(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
-    if targets.numel() != len(targets):
+    if targets.numel() != len(targets):  # several labels, or soft ones
         return {}
     logits, y = _class_logits(outputs), targets.reshape(-1).long().numpy()
     predicted = logits.argmax(1).numpy()

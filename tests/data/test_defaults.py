@@ -7,7 +7,12 @@ import yaml
 from fedpriv.data import PARTITIONS, SOURCES
 
 CONF = Path(__file__).parents[2] / "conf"
-PARTS = {f"{r.key}/{name}": r for r in (SOURCES, PARTITIONS) for name in r.classes if name != "table"}
+PARTS = {
+    f"{r.key}/{name}": r
+    for r in (SOURCES, PARTITIONS)
+    for name in r.classes
+    if name not in ("table", "python")
+}
 
 
 @pytest.mark.parametrize("name", PARTS)

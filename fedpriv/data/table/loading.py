@@ -22,7 +22,7 @@ from fedpriv.data.table.schema import FORMAT, Category, Label, Schema, parse_sch
 from fedpriv.data.table.selection import Selection, as_list, read_files
 from fedpriv.data.table.source import Table
 from fedpriv.data.table.users import find_users
-from fedpriv.data.table.words import category_key, counted, listed, shown
+from fedpriv.data.table.words import category_key, column_key, counted, listed, shown
 
 FEW_USERS = 20
 """With fewer, whole users are too costly to give up and too few to score on, so rows are held out."""
@@ -58,7 +58,7 @@ def load(table: Table, request: DataRequest) -> FederatedData:
         rows = _training_rows(table, request, len(cells), owners, hold_out)
         schema = _infer(table, cells, rows, owners, selection, notes)
     x, unfit = encode_features(cells, schema)
-    examples = Examples(x, encode_labels(cells, schema.label), owners)
+    examples = Examples(x, encode_labels(cells, schema.label), owners, schema.label.unit)
     notes += [*_describe_features(schema), *unfit, *_describe_labels(cells, schema.label, examples.y)]
     return federate(
         examples,
@@ -91,7 +91,26 @@ def read(table: Table, values: dict[str, Any] | None, *, labelled: bool) -> Exam
     x, unfit = encode_features(cells, schema)
     for note in (*notes, *unfit):  # They quote private cells, so they stay in this machine's log.
         logging.getLogger(__name__).warning(note)
-    return Examples(x, encode_labels(cells, schema.label) if labelled else np.empty(0, np.int64))
+    y = encode_labels(cells, schema.label) if labelled else np.empty(0, np.int64)
+    return Examples(x, y, unit=schema.label.unit)
+
+
+def read_new(
+    table: Table, values: dict[str, Any], keep: str | None
+) -> tuple[np.ndarray, dict[str, list[Any]]]:
+    """The inputs of every row, and columns that say where each came from, with the file's column `keep`."""
+    schema, key = parse_schema(values), keep and column_key(keep)
+    cells, selection = read_files(table, _find(table)[0], schema, labelled=False, users=False, optional=key)
+    require(selection.user == key, f"{cells.files[0]} has no column {keep}: name one that it has.")
+    x, unfit = encode_features(cells, schema)
+    for note in (*cells.notes, *unfit):
+        logging.getLogger(__name__).warning(note)
+    places: dict[str, list[Any]] = {"row": cells.rows.tolist()}
+    if len(cells.files) > 1:
+        places = {"file": [cells.files[index] for index in cells.file], **places}
+    if key:
+        places[f"{key}_kept" if key in places else key] = cells.columns[key].texts()
+    return x, places
 
 
 def _find(table: Table, without: Sequence[Path] = ()) -> tuple[list[Path], list[str]]:
@@ -234,7 +253,7 @@ def _read_test(
             owners = np.array([numbers.setdefault(key, len(numbers)) for key in users.ids])[users.owners]
     x, unfit = encode_features(cells, schema)
     notes += [f"Test set: {note}" for note in unfit]
-    return Examples(x, encode_labels(cells, schema.label), owners)
+    return Examples(x, encode_labels(cells, schema.label), owners, schema.label.unit)
 
 
 def _describe_features(schema: Schema) -> list[str]:
@@ -249,7 +268,7 @@ def _describe_labels(cells: Cells, label: Label, y: np.ndarray) -> list[str]:
     if not label.class_names:
         return [
             f"The target is ({label.column} − {label.center:g}) / {label.scale:g}, "
-            "and errors are in that unit."
+            "and `loss` is in that unit. `rmse` is in the label's own."
         ]
     counts = np.bincount(y, minlength=len(label.class_names))
     sizes = [f"{name} ({count:,})" for name, count in zip(label.class_names, counts, strict=True)]

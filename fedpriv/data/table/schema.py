@@ -122,6 +122,10 @@ class Label(_Model):
         return self
 
     @property
+    def unit(self) -> tuple[float, float]:
+        return (0.0, 1.0) if self.scale is None else (self.center, self.scale)
+
+    @property
     def class_names(self) -> tuple[str, ...]:
         if self.threshold is not None:
             return f"{self.column} < {self.threshold:.12g}", f"{self.column} >= {self.threshold:.12g}"

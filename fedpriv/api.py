@@ -1,0 +1,227 @@
+"""The Python interface: `fedpriv.run` trains a model privately, and `fedpriv.load` opens a trained one."""
+
+import copy
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fedpriv.accounting.accounts import Guarantee
+from fedpriv.applied.own_task import Kind, find_task
+from fedpriv.applied.stored import StoredRun
+from fedpriv.applied.trained import TrainedModel
+from fedpriv.config.compose import as_override, compose, flattened, groups, key_of
+from fedpriv.config.launch import settings_for
+from fedpriv.core.checks import one_of, require
+from fedpriv.core.errors import InputError
+from fedpriv.core.randomness import PublicStream
+from fedpriv.core.vectors import Layout
+from fedpriv.data.base import DataRequest
+from fedpriv.data.in_memory import gather
+from fedpriv.federation.folder import METRICS, Destination
+from fedpriv.federation.run import Run
+from fedpriv.federation.settings import Settings
+from fedpriv.federation.workload import load_workload, with_public_seed
+from fedpriv.models.own_scores import given_metrics, per_example
+from fedpriv.runtimes import RUNTIMES
+from fedpriv.runtimes.base import Unwatched
+from fedpriv.training.local import brief
+
+__all__ = ["Guarantee", "Result", "TrainedModel", "load", "run"]
+
+Data = Dataset[Any] | tuple[Any, Any] | Sequence[tuple[Any, Any]]
+"""A torch data set or a list of (x, y) examples, or a tuple (x, y) of arrays or tensors."""
+Score = Callable[[Tensor, Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `fedpriv.run` returns."""
+
+    model: nn.Module = field(repr=False)
+    """A trained copy of the given model, on the CPU and in evaluation mode."""
+    guarantees: tuple[Guarantee, ...]
+    """From the run's ledger: one for each unit and observer. Empty with `privacy="none"`."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """A row a round, as in `metrics.jsonl`."""
+    scores: dict[str, float]
+    """Of `model`, on the held-out data."""
+    status: str
+    """`completed`, or `budget_exhausted`."""
+    folder: Path
+
+
+def run(
+    model: nn.Module,
+    clients: Sequence[Data] | Mapping[Any, Data],
+    *,
+    test: Data | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    metrics: Mapping[str, Score] | Sequence[Score] = (),
+    task: Kind | None = None,
+    output: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    verbose: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train a copy of `model` on simulated clients, by default with user-level central DP at ε = 4.
+
+    Args:
+        model: Takes a batch of inputs and returns one tensor. It is never changed.
+        clients: A data set for each client, as a list or as a mapping by user.
+        test: What the model is scored on. It is treated as public.
+        loss: From outputs and targets to a loss. By default cross-entropy, or squared error for regression.
+        metrics: Functions from the outputs and targets of the whole test set to a number.
+        task: Which default loss and scores apply. By default it follows from the outputs and the labels.
+        output: The run folder. By default a new one under `runs/`.
+        resume: A run folder to continue. Give the same model, data and loss; the settings are stored.
+        verbose: Whether to print the plan, the progress and the summary.
+        **settings: Any key of `fedpriv simulate`. A group takes a choice or a mapping of its keys:
+            `rounds=50, privacy="local"`, or `privacy={"name": "local", "epsilon": 8}`.
+
+    Raises:
+        InputError: For a bad setting, model or data set, before anything is spent.
+        RunError: If the run fails. Its committed rounds are kept.
+    """
+    one_of("task", task, ("classification", "regression", "next_token"))
+    model, scores = _copied(model), given_metrics(metrics)
+    own_loss = None if loss is None else per_example(loss)
+    values, destination = _launch(settings, output, resume)
+    spec, gathered = find_task(model, gather(clients, test), loss, task)
+
+    source = {"name": "python", "task": spec.kind, "loss": _name(loss), "frozen": _frozen_digest(model)}
+    if destination.resume:
+        _require_same(values["data"], source, destination.path)
+    else:
+        values |= {"data": source, "model": {"name": "custom", "_target_": _name(model)}}
+    chosen = with_public_seed(Settings(values))
+    validation = chosen.eval.validation_fraction if chosen.eval.split == "validation" else None
+    stream = PublicStream.from_seed(chosen.top.public_seed or 0).child("data")
+    data = gathered.federated(spec, DataRequest(chosen.top.client, chosen.partition, validation, stream))
+    workload = load_workload(chosen, data, model, own_loss, scores)
+    if scores:
+        require(data.held_out is not None, "metrics are measured on held-out data: give test too.")
+        workload.score(Layout.of(workload.model).read(workload.model))
+
+    job = Run(chosen, workload, destination)
+    _execute(job, verbose)
+    summary = job.summary
+    return Result(
+        workload.model_with(job.weights).cpu().eval(),
+        tuple(Guarantee(**entry) for entry in summary["guarantees"]),
+        job.folder.lines(METRICS),
+        summary["scores"],
+        summary["status"],
+        destination.path,
+    )
+
+
+def load(
+    folder: str | os.PathLike[str], model: nn.Module | None = None, *, trust: bool = False
+) -> TrainedModel:
+    """The trained model of a run folder, with its preprocessing.
+
+    Args:
+        folder: It needs `config.yaml`, `model.safetensors` and, if the run wrote one, `schema.json`.
+        model: A network of the trained one's form, a copy of which gets the weights. A run from Python needs it.
+        trust: Whether to run the code that the folder's `model._target_` names.
+    """
+    stored = StoredRun.open(Path(folder).expanduser())
+    return TrainedModel(stored, stored.model(None if model is None else _copied(model), trust=trust))
+
+
+def _execute(job: Run, verbose: bool) -> None:
+    from fedpriv.cli.display import Display
+    from fedpriv.report import write_run_report
+    from fedpriv.report.tensorboard import logged, require_tensorboard
+
+    require_tensorboard(job.plan.settings.values)
+    runtime = RUNTIMES.build(job.plan.settings.values["runtime"])
+    if verbose:
+        with Display(job) as display, job, logged(job, display) as watcher:
+            display.plan()
+            runtime.execute(job, watcher)
+        return
+    try:
+        with job, logged(job, Unwatched()) as watcher:
+            runtime.execute(job, watcher)
+    finally:
+        try:
+            if job.summary:
+                write_run_report(job.folder.path)
+        except Exception as error:  # the results are safe, and worth returning
+            warnings.warn(f"The report was not written ({error}): try `fedpriv report`.", stacklevel=3)
+
+
+def _launch(settings: Mapping[str, Any], output: Any, resume: Any) -> tuple[dict[str, Any], Destination]:
+    overrides = []
+    for key, value in flattened(settings).items():
+        group = key.partition(".")[0]
+        require(group not in ("data", "model"), f"{key} does not apply: the model and the data are given.")
+        if key != group or value != {}:
+            named = group in groups() and key == f"{group}.name"
+            overrides.append(as_override(group if named else key, value))
+    if resume is None and not any(key_of(text) == "runtime" for text in overrides):
+        overrides.insert(0, "runtime=inprocess")
+    places = [
+        as_override(key, path) for key, path in (("output", output), ("resume", resume)) if path is not None
+    ]
+    try:
+        return settings_for([*overrides, *places])
+    except InputError:
+        known = flattened(compose([]))
+        for key in settings.keys() - {name.partition(".")[0] for name in known}:
+            if homes := [name.partition(".")[0] for name in known if name.partition(".")[2] == key]:
+                forms = " or ".join(f"{home}={{{key!r}: {settings[key]!r}}}" for home in reversed(homes))
+                raise InputError(f"{key} belongs to a group of settings: write {forms}.") from None
+        raise
+
+
+def _require_same(stored: Mapping[str, Any], source: Mapping[str, Any], folder: Path) -> None:
+    require(
+        stored.get("name") == "python",
+        f"{folder} was started from the command line: continue it with `fedpriv simulate resume={folder}`.",
+    )
+    for key in ("task", "loss"):
+        require(
+            stored.get(key) == source[key],
+            f"{folder} began with {key}={stored.get(key)}, not {source[key]}: give the same, or start a new run.",
+        )
+    require(
+        stored.get("frozen") == source["frozen"],
+        f"The model's frozen weights or buffers differ from those that {folder} began with: give the same model.",
+    )
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    require(isinstance(model, nn.Module), f"model must be an instance of torch.nn.Module, not {model!r:.80}.")
+    require(
+        not any(map(nn.parameter.is_lazy, model.parameters())),
+        "Some of the model's weights have no shape yet: run the model once on an example first.",
+    )
+    try:
+        return copy.deepcopy(model).cpu()
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be copied ({brief(error)}): remove the attribute that copy.deepcopy fails on."
+        ) from error
+
+
+def _name(thing: Any) -> str | None:
+    return None if thing is None else str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def _frozen_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not tensor.requires_grad:
+            digest.update(name.encode())
+            digest.update(tensor.to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

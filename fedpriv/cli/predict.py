@@ -1,0 +1,128 @@
+"""`fedpriv predict`: applies a run's model to new data, and writes CSV."""
+
+import argparse
+import contextlib
+import csv
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fedpriv.core.task import TaskSpec
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("fedpriv predict", description="Apply a run's model to new data.")
+    parser.add_argument("run", type=Path, help="a run folder")
+    parser.add_argument("data", type=Path, help="a file or folder like the training data; it needs no labels")
+    parser.add_argument(
+        "settings", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.separator=tab"
+    )
+    parser.add_argument("--output", type=Path, help="a new CSV file; by default, standard output")
+    parser.add_argument("--keep", metavar="COLUMN", help="copy this column of a table, such as its ids")
+    parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that the folder's model._target_ names"
+    )
+    given = parser.parse_intermixed_args(argv)
+    options = dict(map(_option, given.settings))
+    require(
+        given.output is None or not given.output.exists(),
+        f"--output {given.output} would be overwritten: choose another, or remove it.",
+    )
+
+    from fedpriv.applied import inputs
+    from fedpriv.applied.stored import StoredRun
+    from fedpriv.applied.trained import predictions
+    from fedpriv.federation.statement import EXPERIMENT
+
+    run = StoredRun.open(given.run)
+    require(
+        not (given.probabilities and run.task.kind == "regression"),
+        "A regression has no classes: remove --probabilities.",
+    )
+    model = run.model(trust=given.trust)
+    found = inputs.from_file(run, given.data, options, given.keep)
+    places = zip(*found.places.values(), strict=True)
+    with _writing(given.output) as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, [*found.places, *_header(run.task, given.probabilities)]))
+        for chunk in predictions(run, model, found.x):
+            for values in chunk:
+                writer.writerow(map(_cell, [*next(places), *_row(run.task, values, given.probabilities)]))
+    notes = [f"Predicted {len(found.x):,} rows{f' into {given.output}' if given.output else ''}."]
+    notes += [f"The model's training data: {guarantee}." for guarantee in run.guarantees]
+    notes.append(
+        "No guarantee covers the new rows." if run.guarantees else "The model has no privacy guarantee."
+    )
+    print("\n".join(notes + [EXPERIMENT] * (run.experiment and bool(run.guarantees))), file=sys.stderr)
+    return 0
+
+
+def _option(text: str) -> tuple[str, Any]:
+    import yaml
+
+    key, equals, value = text.partition("=")
+    require(
+        bool(equals) and key.startswith("data."),
+        f"`{text}` is not a setting for reading the data: write one such as data.separator=tab, or use --output.",
+    )
+    typed = value in ("true", "false", "null") or value.lstrip("-").isdigit() or value.startswith("[")
+    try:
+        return key.removeprefix("data."), yaml.safe_load(value) if typed else value
+    except yaml.YAMLError:
+        raise InputError(f"`{text}` is not a list: write it as [a,b].") from None
+
+
+def _header(task: "TaskSpec", every_class: bool) -> list[str]:
+    if task.kind == "regression":
+        return ["prediction"] if task.outputs == 1 else [f"prediction_{n + 1}" for n in range(task.outputs)]
+    names = task.class_names or range(task.outputs)
+    return ["prediction", "probability", *(f"p({name})" for name in names if every_class)]
+
+
+def _row(task: "TaskSpec", values: "np.ndarray", every_class: bool) -> list[Any]:
+    if task.kind == "regression":
+        return [f"{value:.9g}" for value in values]
+    best = int(values.argmax())
+    chances = [values[best], *(values if every_class else ())]
+    return [task.class_names[best] if task.class_names else best, *(f"{chance:.6g}" for chance in chances)]
+
+
+def _cell(value: Any) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    text = str(value)
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
+
+
+@contextlib.contextmanager
+def _writing(path: Path | None) -> Iterator[TextIO]:
+    """A file appears whole or not at all."""
+    if path is None:
+        try:
+            yield sys.stdout
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"--output {path} cannot be written ({error.strerror}): choose another.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
