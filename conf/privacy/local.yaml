@@ -5,5 +5,8 @@ defaults:
   - _self_
   - override /clip: fixed
   - override /sampler: min_separation
+  - override /server: sgd
 privacy:
   name: local
+server:
+  average: 0.0  # at this much noise every round should count equally

@@ -21,6 +21,9 @@ DIAGNOSTICS = "diagnostics.jsonl"
 MODEL = "model.safetensors"
 CONFIG = "config.yaml"
 SCHEMA = "schema.json"
+STATEMENT = "statement.json"
+PROFILE = "diagnostics.json"
+REPORT = "report.html"
 
 
 @dataclass(frozen=True)

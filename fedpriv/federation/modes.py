@@ -1,7 +1,7 @@
 """The parts of the `privacy` group. A mode says whom it protects from whom, and where its noise goes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from fedpriv.accounting.accountant import ACCOUNTANTS, NOISE_RANGE
@@ -11,7 +11,7 @@ from fedpriv.core.parts import Registry
 from fedpriv.mechanisms import placements
 from fedpriv.mechanisms.noise import IntegerNoise, RealNoise
 from fedpriv.mechanisms.placements import Placement
-from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule
+from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule, default_cohort
 from fedpriv.mechanisms.wires import FixedPoint, Floats, Wire
 from fedpriv.secagg.base import Aggregation
 
@@ -81,6 +81,9 @@ class Mode(Budget):
             "privacy.epsilon and privacy.noise_multiplier are both null: give one, or use privacy=none.",
         )
 
+    def default_cohort(self, population: int) -> int:
+        return default_cohort(population)
+
     def secret_sample(self, sampler: Sampler) -> Amplification | None:
         """What sampling earns here. Nothing, against a server that knows who took part."""
         return None
@@ -141,6 +144,10 @@ class Distributed(Mode):
         "that already holds every client's share of the noise."
     )
 
+    def default_cohort(self, population: int) -> int:
+        """Sampling earns nothing here, and noise falls with the root of the cohort: so everyone, within reason."""
+        return max(default_cohort(population), min(population, 1000))
+
     def min_survivors(self, site: Site) -> int:
         assert site.aggregation.dropout is not None
         cohort = site.schedule.expected_cohort
@@ -166,8 +173,10 @@ class Distributed(Mode):
             )
         honest = self.min_survivors(site) - math.floor(aggregation.collusion * cohort + 1e-9)
         require(honest >= 1, "secagg.dropout and secagg.collusion leave no honest client: lower one of them.")
-        bits = aggregation.bits or 16
-        return distributed.Distributed(site.dimension, bits, site.noise, noise_multiplier, cohort, honest)
+        placed = distributed.Distributed(
+            site.dimension, aggregation.bits or 16, site.noise, noise_multiplier, cohort, honest
+        )
+        return placed if aggregation.bits or placed.rounding_excess < 0.05 else replace(placed, bits=32)
 
 
 MODES: Registry[Mode] = Registry(

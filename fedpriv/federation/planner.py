@@ -12,7 +12,6 @@ from fedpriv.federation.modes import Budget
 from fedpriv.federation.plan import Plan
 from fedpriv.federation.settings import Settings
 from fedpriv.mechanisms.clippers import Fixed
-from fedpriv.mechanisms.samplers import default_cohort
 
 
 def make_plan(settings: Settings, layout: Layout, population: int, examples: int) -> Plan:
@@ -26,7 +25,7 @@ def make_plan(settings: Settings, layout: Layout, population: int, examples: int
 
 
 def _sized(settings: Settings, population: int, examples: int) -> Settings:
-    cohort = settings.top.cohort or default_cohort(population)
+    cohort = settings.top.cohort or settings.privacy.default_cohort(population)
     require(cohort <= population, f"cohort={cohort} is more than the {population:,} clients: lower it.")
     lost = settings.faults.dropout
     defaults: dict[str, Any] = {
@@ -134,7 +133,7 @@ def _rates(plan: Plan) -> dict[str, Any]:
     """Learning rates that suit the noise. They depend on public settings alone."""
     schedule, dpsgd = plan.schedule, plan.dpsgd
     cohort = schedule.expected_cohort
-    local_rate = plan.settings.train.lr or (0.3 if dpsgd else 0.03)
+    local_rate = plan.settings.train.lr or 0.1
     drift = plan.mechanism.placement.sum_noise_std(cohort) / cohort * math.sqrt(schedule.rounds)
     if dpsgd and not drift:
         step_noise = local_rate * dpsgd.clip_norm * dpsgd.noise_multiplier / dpsgd.expected_batch

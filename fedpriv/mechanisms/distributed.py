@@ -82,8 +82,13 @@ class Distributed:
         return math.inf  # the server never sees one client's vector
 
     @property
+    def rounding_excess(self) -> float:
+        """The share that rounding adds to the sensitivity; infinite where a share of the noise is under one step."""
+        return self.shares.l2_sensitivity / self.scale - 1 if self.shares.std >= 1 else math.inf
+
+    @property
     def too_coarse(self) -> bool:
-        return self.shares.std < 1 or self.shares.l2_sensitivity > 2 * self.scale
+        return self.rounding_excess > 1
 
     def sum_noise_std(self, cohort: int) -> float:
         return self.noise_multiplier * math.sqrt(cohort / self.honest)

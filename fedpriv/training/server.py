@@ -41,7 +41,7 @@ class ServerOptimiser:
 
     def default_lr(self, drift: float) -> float:
         """`drift` is how far the run's noise would move each weight at rate 1, in clip norms."""
-        return min(1.0, (1 - self.momentum) * 1.5 / drift) if drift else 1.0
+        return min(1.0, (1 - self.momentum) * 0.6 / drift) if drift else 1.0
 
     def initial_state(self, weights: Tensor) -> State:
         return {"weights": weights}
