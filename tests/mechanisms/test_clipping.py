@@ -1,0 +1,83 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fedpriv.core.errors import InputError
+from fedpriv.core.modular import signed
+from tests.mechanisms.plans import plan_of, release_of, streams_of, total_of
+
+WIDE = ((100_000,),)
+
+
+@pytest.mark.parametrize("clip", ["fixed", "per_layer", "adaptive"])
+@pytest.mark.parametrize("secagg", ["none", "simulated"])
+@pytest.mark.parametrize("answered", [0, 3])
+def test_noise_is_z_times_the_clip_over_the_expected_cohort(clip, secagg, answered):
+    plan = plan_of(f"clip={clip}", "clip.norm=0.5", f"secagg={secagg}", shapes=WIDE)
+    multiplier = (1 - (2 * 5.0) ** -2) ** -0.5 if clip == "adaptive" else 1
+    estimate = release_of(plan, torch.zeros(answered, 100_000)).estimate
+    assert float(estimate.std()) == pytest.approx(multiplier * 0.5 / 100, rel=0.01)
+
+
+def test_two_tensors_at_the_bound_are_clipped_jointly():
+    plan = plan_of("clip=fixed", "clip.norm=2", shapes=((1,), (1,)))
+    moved = release_of(plan, [[2.0, 2.0]]).estimate - release_of(plan, [[0.0, 0.0]]).estimate
+    assert (moved * 100).tolist() == pytest.approx([math.sqrt(2)] * 2, rel=1e-3)
+
+
+def test_per_layer_norms_follow_their_shares():
+    plan = plan_of("clip=per_layer", "clip.norm=5", "clip.shares=[3,4]", shapes=((1,), (1,)))
+    moved = release_of(plan, [[100.0, 1.0]]).estimate - release_of(plan, [[0.0, 0.0]]).estimate
+    assert (moved * 100).tolist() == pytest.approx([3, 1], rel=1e-3)
+
+
+@pytest.mark.parametrize("start", [0.01, 100])
+@pytest.mark.parametrize(("mode", "quantile"), [("central", 0.5), ("central", 0.8), ("distributed", 0.5)])
+def test_the_adaptive_norm_settles_at_its_quantile_from_both_sides(start, mode, quantile):
+    plan = plan_of(
+        f"privacy={mode}", "cohort=100", f"clip.norm={start}", f"clip.quantile={quantile}", shapes=((4,),)
+    )
+    rows = torch.linspace(0.5, 1.5, 100)[:, None] * torch.full((4,), 0.5)
+    state = None
+    for number in range(1, 101 if quantile > 0.5 else 41):
+        state = release_of(plan, rows, state, number).state
+    assert plan.mechanism.clip_norm(state) == pytest.approx(0.5 + quantile, rel=0.06)
+
+
+def test_noise_follows_the_norm_that_clipped_this_round_not_the_next():
+    plan = plan_of("clip.norm=100", shapes=WIDE)
+    release = release_of(plan, torch.full((100, 100_000), 1e-6))
+    assert plan.mechanism.clip_norm(release.state) < 50
+    assert float(release.estimate.std()) == pytest.approx(1.005 * 100 / 100, rel=0.01)
+
+
+def test_the_count_of_unclipped_updates_is_noised():
+    plan = plan_of("clip.initial_rate=0", "clip.norm=1", shapes=((1,),))
+    norms = [plan.mechanism.clip_norm(release_of(plan, [[0.0]], number=n).state) for n in range(1, 601)]
+    assert (np.log(norms) / 0.2 * 100).std() == pytest.approx(100 / 20, rel=0.1)
+
+
+def test_a_small_cohort_gets_valid_count_noise_and_an_infeasible_value_is_refused():
+    small = ("cohort=10", "privacy.noise_multiplier=1.1")
+    assert 1 / plan_of(*small).mechanism.clipper.update_size <= 1.155
+    with pytest.raises(InputError, match=r"clip\.count_std"):
+        plan_of(*small, "clip.count_std=0.5")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("bits", ["null", 16, 64])
+def test_the_largest_cohort_at_the_bound_does_not_wrap(sign, bits):
+    plan = plan_of("clip=fixed", f"secagg.bits={bits}", shapes=((3,),))
+    rows = torch.tensor([[sign * 1e9, 0, 0]]).expand(1000, 3)
+    total, _ = total_of(plan, rows, plan.mechanism.initial_state(), streams_of(plan))
+    wire = plan.mechanism.placement.wire
+    one, _ = total_of(plan, rows[:1], plan.mechanism.initial_state(), streams_of(plan))
+    assert signed(total, wire.bits).tolist() == (1000 * signed(one, wire.bits)).tolist()
+    assert wire.read(total)[0] == pytest.approx(sign * 1000, rel=0.04)
+
+
+def test_too_few_bits_are_refused_in_advance():
+    with pytest.raises(InputError, match=r"secagg\.bits=12"):
+        plan_of("secagg.bits=12")

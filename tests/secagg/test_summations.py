@@ -1,0 +1,46 @@
+"""The real protocol against the simulated sum, inside whole runs."""
+
+import pytest
+import torch
+
+from tests.support import simulate
+
+FEW = ("client=24", "cohort=12", "rounds=3", "seed=3", "data.features=4")
+
+
+@pytest.mark.parametrize("mode", ["central", "local", "distributed", "local_dpsgd"])
+def test_the_protocol_gives_the_simulated_model_bit_for_bit(tmp_path, mode):
+    shared = (*FEW, f"privacy={mode}", "faults.dropout=0.1", "train.engine=loop")
+    real, simulated = (
+        simulate(tmp_path / name, *shared, f"secagg={name}") for name in ("protocol", "simulated")
+    )
+    assert any(row["answered"] < row["sampled"] for row in real.folder.lines("diagnostics.jsonl"))
+    assert real.summary["abandoned_rounds"] == 0
+    assert torch.equal(real.weights, simulated.weights)
+    assert real.summary["guarantees"] == simulated.summary["guarantees"]
+    assert real.summary["bytes_up"] > simulated.summary["bytes_up"]
+
+
+def test_under_a_secret_sample_heavy_dropout_never_costs_the_round(tmp_path):
+    shared = (*FEW, "faults.dropout=0.6", "secagg.dropout=0.1", "train.engine=loop")
+    real, simulated = (
+        simulate(tmp_path / name, *shared, f"secagg={name}") for name in ("protocol", "simulated")
+    )
+    assert torch.equal(real.weights, simulated.weights)
+
+
+@pytest.mark.parametrize("secagg", ["simulated", "protocol"])
+def test_too_few_noise_shares_are_never_opened(tmp_path, secagg):
+    run = simulate(
+        tmp_path, *FEW, "privacy=distributed", f"secagg={secagg}", "faults.dropout=0.4", "secagg.dropout=0.0"
+    )
+    assert run.summary["abandoned_rounds"] == 3
+    assert not run.weights.any()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "width"), [(["secagg=none"], 4), ([], 4), (["privacy=distributed"], 2)]
+)
+def test_bytes_are_counted(tmp_path, overrides, width):
+    run = simulate(tmp_path, *FEW, "clip=fixed", *overrides)
+    assert (run.summary["bytes_up"], run.summary["bytes_down"]) == (50 * width, 50 * 4 + 8)
