@@ -1,6 +1,7 @@
 """What is trained and on what: the data, the model and the loss, loaded and checked before anything is spent."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,11 +15,15 @@ from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import Clients, DataRequest, Examples, FederatedData
+from fedpriv.federation import backbones
+from fedpriv.federation.features import as_features
 from fedpriv.federation.pretraining import pretrain
 from fedpriv.federation.public import PublicSplit
 from fedpriv.federation.settings import Settings
 from fedpriv.models import tasks
+from fedpriv.models.frozen import FrozenFront
 from fedpriv.models.own_scores import named_loss, named_metrics
+from fedpriv.models.pretrained.tuning import adapter_files, has_adapter
 from fedpriv.training.base import Loss
 from fedpriv.training.validate import check_model
 
@@ -35,24 +40,32 @@ class Workload:
     metrics: Mapping[str, tasks.Metric] = field(default_factory=dict)
     public: Examples | None = None
     """The declared public split, in the same form as the clients' examples. No client holds it."""
+    whole: FrozenFront | None = None
+    """Where the examples are cached features and `model` is only the head: the network that it ends."""
 
     def model_with(self, weights: Tensor) -> nn.Module:
-        model = copy.deepcopy(self.model)
-        Layout.of(model).write(weights, model)
-        return model
+        """The whole trained model. It takes raw prepared inputs, and this workload's examples too."""
+        return _with_weights(self.model if self.whole is None else self.whole, weights)
+
+    def adapter(self, weights: Tensor, about: str) -> dict[str, bytes]:
+        """The files of the LoRA adapter in peft's format, if the model has one. `about` is their metadata."""
+        return adapter_files(self.model_with(weights), about) if has_adapter(self.model) else {}
 
     def score(self, weights: Tensor) -> dict[str, float]:
         if self.data.held_out is None:
             return {}
-        model = self.model_with(weights)
+        model = _with_weights(self.model, weights)
         return tasks.evaluate(model, self.data.held_out, self.data.task, self.device, self.loss, self.metrics)
 
 
 def with_public_seed(settings: Settings) -> Settings:
-    """It follows from `seed` where there is one, and does not reveal it."""
+    """It follows from `seed` where there is one, and does not reveal it.
+
+    Whatever else fixes the first model is filled in too, such as the digest of a backbone's files.
+    """
     seed = settings.top.seed
     drawn = PublicStream(os.urandom(32)) if seed is None else PublicStream.from_seed(seed)
-    return settings.filled({"public_seed": drawn.seed()})
+    return backbones.pinned(settings.filled({"public_seed": drawn.seed()}))
 
 
 def load_data(settings: Settings) -> FederatedData:
@@ -60,7 +73,7 @@ def load_data(settings: Settings) -> FederatedData:
     request = DataRequest(
         settings.top.client, settings.partition, validation, _public(settings).child("data")
     )
-    return settings.data.load(request)
+    return backbones.load(settings, request)
 
 
 def build_model(settings: Settings, task: TaskSpec) -> nn.Module:
@@ -89,12 +102,24 @@ def load_workload(
         model = replace_batchnorm(model)
     loss = loss or (named_loss(settings.top.loss) if settings.top.loss else tasks.loss_for(data.task))
     metrics = named_metrics(settings.top.metrics) | dict(metrics or {})
+    data, whole = dataclasses.replace(data, caveats=backbones.caveats(settings, data)), None
+    if isinstance(model, FrozenFront) and (features := as_features(data, model, device)) is not None:
+        data, whole, model = features, model, model.rest()
     data, public = split.apply(data, _public(settings).child("public split"))
     example = _example(data.clients)
     check_model(model, loss, example, dpsgd=settings.record_budget is not None)
     if public is not None and split.epochs:
         pretrain(model, loss, public, split, device, _public(settings).child("pretraining"))
-    return Workload(data, model, loss, device, example, metrics, public)
+    workload = Workload(data, model, loss, device, example, metrics, public, whole)
+    if settings.top.metrics:
+        workload.score(Layout.of(model).read(model))  # a metric that raises should not wait for a round
+    return workload
+
+
+def _with_weights(model: nn.Module, weights: Tensor) -> nn.Module:
+    model = copy.deepcopy(model)
+    Layout.of(model).write(weights, model)
+    return model
 
 
 def _public(settings: Settings) -> PublicStream:

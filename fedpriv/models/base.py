@@ -1,8 +1,11 @@
 """What a part of the `model` group provides, and the checks that it fits a task."""
 
-from typing import TYPE_CHECKING, Protocol
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 
 if TYPE_CHECKING:
@@ -12,6 +15,26 @@ if TYPE_CHECKING:
 class ModelSpec(Protocol):
     def build(self, task: TaskSpec) -> "nn.Module":
         """A new network, initialised from torch's global generator, which the caller seeds."""
+
+
+@runtime_checkable
+class FromFiles(Protocol):
+    """A `ModelSpec` whose first weights come from files."""
+
+    def pinned(self) -> dict[str, Any]:
+        """The settings that make a resumed run, or a device, start from these very weights."""
+
+    def tokenizer(self) -> str | None:
+        """As JSON, where text must be prepared by the model's own."""
+
+
+def library(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This model needs {module} ({error}): install the `{extra}` extra, with pip install 'fedpriv[{extra}]'."
+        ) from None
 
 
 def is_text(task: TaskSpec) -> bool:

@@ -1,0 +1,165 @@
+"""`model=scatter`: fixed wavelet features and a linear layer (Tramèr and Boneh 2021). Nothing is downloaded."""
+
+import functools
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedpriv.core.checks import between, positive, require
+from fedpriv.core.task import TaskSpec
+from fedpriv.models.base import library, require_images
+from fedpriv.models.frozen import FrozenFront, zero_head
+
+_MOST_FEATURES = 2**16
+_DRAWN_IMAGES = 1024
+_LENGTH = 16.0
+"""Of whitened features: about that of the built-in images, for which the default learning rates were chosen."""
+
+
+@dataclass(frozen=True)
+class Scatter:
+    scales: int | None = None
+    angles: int = 8
+    groups: int | None = None
+    whiten: int = 64
+    pixel_mean: float | None = None
+    pixel_std: float | None = None
+
+    def __post_init__(self) -> None:
+        between("model.scales", self.scales, 1, 8)
+        between("model.angles", self.angles, 1, 16)
+        between("model.groups", self.groups, 1)
+        between("model.whiten", self.whiten, 0, _DRAWN_IMAGES // 4)
+        positive("model.pixel_std", self.pixel_std)
+
+    def build(self, task: TaskSpec) -> nn.Module:
+        require_images("scatter", task, smallest=8)
+        colours, height, width = task.input_shape
+        scales = self.scales or max(1, round(math.log2(min(height, width) / 7)))
+        require(
+            2**scales < min(height, width), f"model.scales={scales} is too coarse for these images: lower it."
+        )
+        channels = colours * (1 + scales * self.angles + math.comb(scales, 2) * self.angles**2)
+        count = channels * (height >> scales) * (width >> scales)
+        require(
+            count <= _MOST_FEATURES,
+            f"model=scatter would give {count:,} features, past the limit of {_MOST_FEATURES:,}: raise "
+            "model.scales, lower model.angles, or use smaller images.",
+        )
+        groups = self.groups or (channels // 3 if channels % 3 == 0 else channels)
+        require(
+            channels % groups == 0, f"model.groups={groups} must divide the {channels} channels: change it."
+        )
+        shape = (colours, height, width)
+        # Unknown, the data's own scale is taken to span the pixels' range in four standard deviations.
+        pixels = _Pixels(0.5 if self.pixel_mean is None else self.pixel_mean, self.pixel_std or 0.25)
+        layers = OrderedDict[str, nn.Module](
+            pixels=pixels, scatter=_Scattering(shape, scales, self.angles, groups)
+        )
+        if self.whiten:
+            layers["whiten"] = _Whitening(*_statistics(shape, scales, self.angles, groups, self.whiten))
+        layers["head"] = zero_head(count, task.outputs)
+        return FrozenFront(layers, len(layers) - 1, (count,))
+
+
+class _Pixels(nn.Module):
+    """Back to the range from 0 to 1."""
+
+    def __init__(self, mean: float, std: float) -> None:
+        super().__init__()
+        self.mean, self.std = mean, std
+
+    def extra_repr(self) -> str:
+        return f"mean={self.mean}, std={self.std}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+
+class _Scattering(nn.Module):
+    """The second-order scattering transform, with each group of channels standardised within the image."""
+
+    def __init__(self, shape: tuple[int, int, int], scales: int, angles: int, groups: int) -> None:
+        super().__init__()
+        self.shape, self.scales, self.angles, self.groups = shape, scales, angles, groups
+        self._transform("cpu")
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, scales={self.scales}, angles={self.angles}, groups={self.groups}"
+
+    def _transform(self, device: str) -> Any:
+        return _kymatio(self.shape[1:], self.scales, self.angles, device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = self._transform(str(x.device))(x.contiguous()).flatten(1, 2)
+        return functional.group_norm(maps, self.groups).flatten(1)
+
+
+@functools.lru_cache(maxsize=8)
+def _kymatio(sides: tuple[int, ...], scales: int, angles: int, device: str) -> Any:
+    """Kept outside the model: its filters are constants, and need not be copied, sent or saved."""
+    # `kymatio.torch` also loads the 3D transform, which fails on current SciPy.
+    frontend = library("kymatio.scattering2d.frontend.torch_frontend", "scatter")
+    return frontend.ScatteringTorch2D(J=scales, shape=sides, L=angles).to(device)
+
+
+class _Whitening(nn.Module):
+    """Centres the features, shrinks their strongest directions, and gives every example the same length.
+
+    Those directions are much alike in all pictures, and would take up most of a clipped update's norm.
+    """
+
+    mean: Tensor
+    directions: Tensor
+    shrink: Tensor
+
+    def __init__(self, mean: Tensor, directions: Tensor, shrink: Tensor) -> None:
+        super().__init__()
+        for name, value in (("mean", mean), ("directions", directions), ("shrink", shrink)):
+            self.register_buffer(name, value.clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x - self.mean
+        return _LENGTH * functional.normalize(x - (x @ self.directions.T * self.shrink) @ self.directions)
+
+
+@functools.lru_cache(maxsize=4)
+@torch.no_grad()
+def _statistics(
+    shape: tuple[int, int, int], scales: int, angles: int, groups: int, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From drawn shapes, never from anyone's data, so that whitening costs no privacy."""
+    scatter = _Scattering(shape, scales, angles, groups)
+    features = torch.cat([scatter(images) for images in _drawn(shape).split(64)])
+    mean = features.mean(0)
+    features -= mean
+    energies, mixes = torch.linalg.eigh((features @ features.T).double())
+    count = min(count, max(1, len(mean) // 4))
+    strengths, mixes = energies[-count:].sqrt().float(), mixes[:, -count:].float()
+    return mean, (mixes / strengths).T @ features, 1 - strengths[0] / strengths
+
+
+def _drawn(shape: tuple[int, int, int]) -> Tensor:
+    """Textured blobs of every size and shade, in the middle of a black ground. The same on every machine."""
+    generator, (colours, height, width) = np.random.default_rng(0), shape
+
+    def uniform(low: float, high: float, channels: int = 1) -> Tensor:
+        return torch.from_numpy(generator.uniform(low, high, (_DRAWN_IMAGES, channels, 1, 1))).float()
+
+    def clouds(cells: int) -> Tensor:
+        coarse = torch.from_numpy(generator.standard_normal((_DRAWN_IMAGES, 1, cells, cells))).float()
+        return functional.interpolate(coarse, (height, width), mode="bilinear")
+
+    down = torch.linspace(-1, 1, height)[:, None] / uniform(0.35, 1.25)
+    across = torch.linspace(-1, 1, width) / uniform(0.35, 1.25)
+    inside = torch.sigmoid(30 * (1 - (down**4 + across**4) ** 0.25 + 0.3 * clouds(4)))
+    shade = uniform(0.25, 0.9, colours)
+    for cells in (4, 10, 28):
+        shade = shade + 0.25 * uniform(0, 1) ** 2 * clouds(cells)
+    return inside * shade.clamp(0, 1)
