@@ -1,38 +1,137 @@
-"""fedpriv's simulation as Flower apps, for `flwr run`. The run config's `overrides` holds the settings."""
+"""fedpriv in Flower apps: its simulation for `flwr run`, and its strategy and client for an app of your own."""
 
+import copy
 import functools
 import json
+import os
 import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
 import fedpriv.runtimes  # noqa: F401  # switches Flower's telemetry off, so it comes before flwr
 
 # isort: split
+import numpy as np
 from flwr.app import Context
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Result, Strategy
+from torch import Tensor, nn
 
+from fedpriv.applied.own_task import find_task
 from fedpriv.cli.display import Display
+from fedpriv.config.compose import compose, key_of
 from fedpriv.config.launch import settings_for
+from fedpriv.core.checks import require
 from fedpriv.core.randomness import SecretStream
+from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
+from fedpriv.data.base import ArrayClients, Examples, FederatedData
+from fedpriv.data.in_memory import gather
+from fedpriv.deploy import planning, stored
+from fedpriv.deploy.device import Device, Engagement
+from fedpriv.deploy.policy import Policy
+from fedpriv.deploy.terms import Installed
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.plan import Plan
 from fedpriv.federation.run import Run
 from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload
+from fedpriv.federation.workload import load_workload, with_public_seed
+from fedpriv.models.own_scores import per_example
+from fedpriv.report.tensorboard import logged, require_tensorboard
 from fedpriv.runtimes.flower.client_app import make_client_app
 from fedpriv.runtimes.flower.strategy import PrivateStrategy
 
-__all__ = ["client_app", "server_app"]
+__all__ = ["add_client", "client_app", "make_strategy", "server_app"]
+
+_Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def make_strategy(
+    model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None, examples: int | None = None
+) -> Strategy:
+    """A strategy that trains a copy of `model` privately on the nodes. Run it with `.start(grid)`.
+
+    Args:
+        model: With the first weights. It takes a batch of inputs and returns one tensor.
+        test: Public examples to score on: a torch data set, or a tuple (x, y).
+        *settings: Keys of `fedpriv deploy run`, such as "rounds=20". "client=N", the number of nodes, is needed.
+        loss: From outputs and targets to a loss. By default cross-entropy, or squared error for regression.
+        examples: A typical node's number of examples, which DP-SGD needs.
+    """
+    for text in settings:
+        own = key_of(text).partition(".")[0] in ("data", "model", "partition", "loss")
+        require(not own, f"{key_of(text)} does not apply: the model, the data and the loss are given.")
+    values, destination = planning.deployed_settings(settings)
+    require(values["client"] is not None, 'Give the number of nodes, as "client=3".')
+    values |= {"data": {"name": "python"}, "model": {"name": "custom", "_target_": type(model).__name__}}
+    chosen = with_public_seed(planning.for_population(values, values["client"]))
+    task, held_out = _fitted(model, test, loss)
+    sample = ArrayClients.from_owners(held_out.x, held_out.y, np.zeros(len(held_out.y), np.int64), 1)
+    workload = load_workload(chosen, FederatedData(sample, held_out, task), model, loss and per_example(loss))
+    names = [str(client) for client in range(values["client"])]
+    return _Displayed(planning.run_on_devices(chosen, workload, destination, names, examples))
+
+
+def add_client(
+    app: ClientApp,
+    model: nn.Module,
+    data: Callable[[Context], Any],
+    state: Callable[[Context], str | os.PathLike[str]],
+    *,
+    loss: _Loss | None = None,
+    policy: Mapping[str, Any] | None = None,
+) -> None:
+    """Make `app` answer `make_strategy`, under a device's policy and ledger. Its other handlers are untouched.
+
+    Args:
+        model: Of the same form as the strategy's, and with the same frozen weights.
+        data: Returns this node's examples: a torch data set, or a tuple (x, y).
+        state: Returns the folder that keeps this node's policy and ledger from run to run.
+        loss: As the strategy's.
+        policy: Changes to the folder's policy, such as `{"epsilon": 8}`.
+    """
+
+    def step(brief: str, context: Context) -> Engagement:
+        folder, held = Path(state(context)), _fitted(model, data(context), loss)[1]
+        stored.make_folder(folder)
+        rules = Policy.read(folder, policy)
+        rules.write(folder)
+        blank = np.ones_like(held.x[[0, 0]]), np.zeros_like(held.y[[0, 0]])
+        installed = Installed(_defaults(), lambda _: held, None, model, loss and per_example(loss), blank)
+        return Device(folder, rules, installed).step(brief)
+
+    make_client_app(step, app)
+
+
+class _Displayed(PrivateStrategy):
+    """Prints the plan, the progress and the summary, and writes the report, as `fedpriv simulate` does."""
+
+    def start(self, *arguments: Any, **keywords: Any) -> Result:
+        require_tensorboard(self.run.plan.settings.values)
+        with Display(self.run) as display, self.run, logged(self.run, display) as self._watcher:
+            display.plan()
+            return super().start(*arguments, **keywords)
+
+
+def _fitted(model: nn.Module, data: Any, loss: _Loss | None) -> tuple[TaskSpec, Examples]:
+    task, gathered = find_task(copy.deepcopy(model).cpu(), gather([data], None), loss, None)
+    return task, Examples(gathered.train.x, gathered.train.y)
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return compose([])
+
 
 server_app = ServerApp()
+"""The simulation that the run config's `overrides` describes."""
 
 
 @server_app.main()
 def _serve(grid: Grid, context: Context) -> None:
-    run = Run.from_values(*settings_for(_overrides(context)))
-    with Display(run) as display, run:
-        display.plan()
-        PrivateStrategy(run, display).start(grid)
+    _Displayed(Run.from_values(*settings_for(_overrides(context)))).start(grid)
 
 
 def _overrides(context: Context) -> tuple[str, ...]:
@@ -43,7 +142,7 @@ def _overrides(context: Context) -> tuple[str, ...]:
 def _step(brief: str, overrides: tuple[str, ...], run_id: int) -> ClientStep:
     """The server says what was planned. The data, the model's code and any seed come from the run config."""
     own, _ = settings_for([text for text in overrides if not text.startswith("output=")])
-    settings = Settings(own | json.loads(brief)["settings"] | {"model": own["model"]})
+    settings = with_public_seed(Settings(own | json.loads(brief)["settings"] | {"model": own["model"]}))
     load = load_workload(settings)
     plan, secret = Plan(settings, Layout.of(load.model)), SecretStream.create(settings.top.seed)
     return ClientStep(
@@ -52,3 +151,4 @@ def _step(brief: str, overrides: tuple[str, ...], run_id: int) -> ClientStep:
 
 
 client_app = make_client_app(lambda brief, context: _step(brief, _overrides(context), context.run_id))
+"""Plays any client of `server_app`'s simulation. It has no policy or ledger: it is not for real devices."""

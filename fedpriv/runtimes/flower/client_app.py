@@ -9,17 +9,20 @@ from flwr.clientapp import ClientApp
 
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.runtimes.flower import records
+from fedpriv.runtimes.flower.declines import Declined
 
 FAILED = 2  # Flower's code for an exception in a ClientApp
+
+_log = logging.getLogger("fedpriv")
 
 
 class Step(Protocol):
     def handle(self, request: Request, memory: MutableMapping[int, bytes]) -> Reply: ...
 
 
-def make_client_app(step_for: Callable[[str, Context], Step]) -> ClientApp:
+def make_client_app(step_for: Callable[[str, Context], Step], app: ClientApp | None = None) -> ClientApp:
     """`step_for` is given the server's briefing, and returns whatever plays this node's client."""
-    app = ClientApp()
+    app = app or ClientApp()
 
     @app.train("fedpriv")
     def take_part(message: Message, context: Context) -> Message:
@@ -32,9 +35,12 @@ def make_client_app(step_for: Callable[[str, Context], Step]) -> ClientApp:
             if client in memory:
                 context.state["fedpriv"] = ConfigRecord({"memory": memory[client]})
             return Message(records.write_reply(reply), reply_to=message)
+        except Declined as refusal:
+            _log.warning("Declined: %s.", refusal)
+            return Message(Error(FAILED, refusal.code), reply_to=message)
         except Exception:
             # Flower would send the exception's text to the server, and it may quote data or paths.
-            logging.getLogger("fedpriv").exception("This client could not answer.")
+            _log.exception("This client could not answer.")
             return Message(Error(FAILED, "failed"), reply_to=message)
 
     @app.query("fedpriv")

@@ -1,6 +1,6 @@
 """A Flower `Grid` whose nodes are played by Ray workers, a batch of messages to a call.
 
-Flower has no public way to write a Grid, so this module alone touches its internals: `TaskIdentity`, `Run`,
+Flower has no public way to write a Grid, so this module touches its internals: `TaskIdentity`, `Run`,
 and a message's id.
 """
 
@@ -98,11 +98,11 @@ class RayGrid(Grid):
 
 
 @contextlib.contextmanager
-def server_identity() -> Iterator[None]:
+def server_identity(run_id: int = RUN_ID, task_id: int = 1) -> Iterator[None]:
     """`Message` cannot be built until the process has one."""
     names = ("_task_id", "_run_id", "_node_id")
     before = [getattr(TaskIdentity, name) for name in names]
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, SERVER_NODE
+    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = task_id, run_id, SERVER_NODE
     try:
         yield
     finally:

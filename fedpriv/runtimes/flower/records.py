@@ -10,21 +10,33 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedpriv.accounting import events
 from fedpriv.core.modular import unsigned_type
-from fedpriv.core.task import TaskSpec
+from fedpriv.data.base import FederatedData
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.plan import Plan
 from fedpriv.secagg.base import Answer
 
 FORMAT = 1
 ROUND_MESSAGE = "train.fedpriv"
+OFFER = "offer"
+"""A stage outside any round, which asks a device whether it would take part."""
 _SERVER_ONLY = ("seed", "data", "partition", "runtime", "output", "resume")
+_PLACES = ("path", "schema", "checkpoint", "backbone")
 _RAW = "fedpriv.raw"
 
 
-def briefing(plan: Plan, task: TaskSpec) -> str:
+def briefing(plan: Plan, data: FederatedData) -> str:
     """What a client needs to assemble the plan for itself. It holds no secret seed and no path."""
-    settings = {key: value for key, value in plan.settings.values.items() if key not in _SERVER_ONLY}
-    return json.dumps({"settings": settings, "task": dataclasses.asdict(task)}, sort_keys=True)
+    values = plan.settings.values
+    settings = {key: without_paths(value) for key, value in values.items() if key not in _SERVER_ONLY}
+    about = {"task": dataclasses.asdict(data.task), "source": values["data"]["name"], "schema": data.schema}
+    return json.dumps({"settings": settings, **about})
+
+
+def without_paths(part: Any) -> Any:
+    """A group of settings, less those that name a file on one party's machine."""
+    if not isinstance(part, Mapping):
+        return part
+    return {key: value for key, value in part.items() if not key.endswith(_PLACES)}
 
 
 def request_arrays(request: Request) -> ArrayRecord:
@@ -94,5 +106,5 @@ def read_reply(content: RecordDict, client: int, bits: int | None) -> Reply | No
             return Reply(Answer(clients, personal={client: array.data}), drawn)
         kind = np.dtype(np.float32) if bits is None else unsigned_type(bits)
         return Reply(Answer(clients, np.frombuffer(array.data, kind.newbyteorder("<"))), drawn)
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, TypeError):
         return None

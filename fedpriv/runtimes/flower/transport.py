@@ -20,7 +20,7 @@ class GridTransport:
         self, grid: Grid, run: Run, nodes: Sequence[int], timeout: float | None, remote: bool
     ) -> None:
         self._grid, self._nodes, self._timeout = grid, nodes, timeout
-        self._brief = records.briefing(run.plan, run.workload.data.task)
+        self._brief = records.briefing(run.plan, run.workload.data)
         self._bits = run.plan.summation.terms.bits
         self.remote = remote
         self.description = (
@@ -34,6 +34,12 @@ class GridTransport:
         return np.array([node in connected for node in self._nodes])
 
     def exchange(self, request: Request) -> Iterator[Reply]:
+        for client, content in self._ask(request):
+            if not isinstance(content, str) and (reply := records.read_reply(content, client, self._bits)):
+                yield reply
+
+    def _ask(self, request: Request) -> Iterator[tuple[int, RecordDict | str]]:
+        """Each client that answered in time, with its content or the reason of its error."""
         arrays = records.request_arrays(request)
         waiting = {self._nodes[client]: client for client in request.clients.tolist()}
         messages = [
@@ -48,10 +54,8 @@ class GridTransport:
         ]
         for message in self._grid.send_and_receive(messages, timeout=self._timeout):
             client = waiting.pop(message.metadata.src_node_id, None)
-            if client is not None and message.has_content():
-                reply = records.read_reply(message.content, client, self._bits)
-                if reply is not None:
-                    yield reply
+            if client is not None:
+                yield client, message.content if message.has_content() else str(message.error.reason)
 
 
 def find_nodes(grid: Grid, population: int, timeout: float) -> list[int]:

@@ -1,0 +1,156 @@
+"""`fedpriv deploy`: a federation of real devices, from its keys to its runs."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fedpriv.core.checks import between, require
+from fedpriv.deploy import jobs
+from fedpriv.deploy.bundle import Bundle
+from fedpriv.deploy.federation import Federation
+
+_ABOUT = """Train on real devices.
+
+  fedpriv deploy demo client=3 rounds=2                  all of it on this machine, in one command
+
+  fedpriv deploy init fed --address fl.example.org:8443  on the server
+  fedpriv deploy enrol fed north south east
+  fedpriv deploy server fed
+  fedpriv deploy device north.bundle --state north data=table data.path=north.csv    on each device
+  fedpriv deploy run fed data=table data.path=public.csv data.label=outcome rounds=20
+"""
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    given, overrides = parser.parse_known_args(argv or ["--help"])
+    if stray := [text for text in overrides if text.startswith("-") or not given.takes_keys]:
+        parser.error(f"unrecognised arguments: {' '.join(stray)}")
+    require(os.name == "posix", "`fedpriv deploy` needs Linux: on Windows, use WSL or the images in docker/.")
+    given.overrides = overrides
+    return given.command(given) or 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "fedpriv deploy", description=_ABOUT, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        command: Callable[[argparse.Namespace], int | None], job: str, keys: str = "", folder: str = ""
+    ) -> argparse.ArgumentParser:
+        epilog = f"Further arguments are key=value: {keys}." if keys else None
+        one = commands.add_parser(command.__name__[1:], help=job, description=job, epilog=epilog)
+        one.set_defaults(command=command, takes_keys=bool(keys))
+        if folder:
+            one.add_argument("folder", type=Path, help=folder)
+        return one
+
+    federation, simulation = "the federation's folder", "those of `fedpriv simulate`"
+    demo = add(_demo, "run a server and a few devices on this machine, then remove them", simulation)
+    init = add(_init, "create a federation: its certificates and its roster", folder=federation)
+    init.add_argument("--address", required=True, metavar="HOST:PORT", help="as the devices will call it")
+    enrol = add(_enrol, "add devices, and write a bundle for each", folder=federation)
+    enrol.add_argument("names", nargs="+", metavar="name")
+    enrol.add_argument(
+        "--output", type=Path, default=Path(), metavar="DIR", help="for the bundles (default: here)"
+    )
+    add(_revoke, "shut devices out, at once", folder=federation).add_argument(
+        "names", nargs="+", metavar="name"
+    )
+    add(_server, "serve the devices, and conduct the runs that are submitted", folder=federation)
+    device = add(_device, "take part with this machine's data", "data, policy, model, loss and device")
+    device.add_argument("bundle", type=Path, help="from the operator")
+    device.add_argument(
+        "--state", type=Path, required=True, metavar="DIR", help="for the policy and the ledger"
+    )
+    run = add(_run, "submit a run to the server, and follow it", simulation, federation)
+    run.add_argument("--examples", type=int, metavar="N", help="a typical device's examples; DP-SGD needs it")
+    for one in (demo, run):
+        for flag, job in (
+            ("deadline", "for a device to answer"),
+            ("wait", "for enough devices to come online"),
+        ):
+            default = getattr(jobs.Patience, flag)
+            one.add_argument(
+                f"--{flag}", type=float, default=default, metavar="S", help=f"seconds {job} ({default:g})"
+            )
+    add(_cancel, "stop the run under way; its rounds are kept", folder=federation)
+    add(
+        _status,
+        "show a server or a device; exits 1 unless it is running",
+        folder=f"{federation}, or a --state",
+    )
+    return parser
+
+
+def _demo(given: argparse.Namespace) -> None:
+    from fedpriv.deploy.demo import demo
+
+    demo(given.overrides, jobs.Patience(given.deadline, given.wait))
+
+
+def _init(given: argparse.Namespace) -> None:
+    Federation.create(given.folder, given.address)
+    print(f"Created {given.folder}. Add devices with `fedpriv deploy enrol {given.folder} NAME ...`.")
+
+
+def _enrol(given: argparse.Namespace) -> None:
+    for path in Federation(given.folder).enrol(given.names, given.output):
+        print(f"Wrote {path}")
+    print("A bundle holds its device's private key: send it over a channel that you trust, and keep no copy.")
+
+
+def _revoke(given: argparse.Namespace) -> None:
+    Federation(given.folder).revoke(given.names)
+    print(f"Revoked {', '.join(given.names)}.")
+
+
+def _server(given: argparse.Namespace) -> None:
+    from fedpriv.deploy import node, server
+
+    node.log_to_screen()
+    with contextlib.suppress(KeyboardInterrupt):
+        server.serve(Federation(given.folder))
+
+
+def _device(given: argparse.Namespace) -> int:
+    from fedpriv.deploy import node
+
+    Bundle.read(given.bundle)
+    policy, settings = node.owners_choices(given.state, given.overrides)
+    require(
+        any(text.startswith("data=") for text in given.overrides),
+        "Say where this device's data is, as in data=table data.path=mine.csv.",
+    )
+    node.log_to_screen()
+    with contextlib.suppress(KeyboardInterrupt):
+        return node.supervise(given.bundle, given.state, policy, settings)
+    return 0
+
+
+def _run(given: argparse.Namespace) -> int:
+    from fedpriv.config.launch import settings_for
+
+    federation, patience = Federation(given.folder), jobs.Patience(given.deadline, given.wait)
+    between("--examples", given.examples, 1)
+    output = settings_for(given.overrides)[1].path.absolute()
+    job = jobs.Job(
+        given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait, given.examples
+    )
+    jobs.submit(federation, job)
+    return jobs.follow(federation, job)
+
+
+def _cancel(given: argparse.Namespace) -> None:
+    job = jobs.cancel(Federation(given.folder))
+    print(f"Cancelled. Continue it with `fedpriv deploy run {given.folder} resume={job.output}`.")
+
+
+def _status(given: argparse.Namespace) -> int:
+    from fedpriv.deploy import status
+
+    return status.show(given.folder)

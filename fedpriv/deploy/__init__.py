@@ -1,0 +1,1 @@
+"""Real devices: a federation's keys and server, and each device's policy and ledger. See docs/deployment.md."""

@@ -1,0 +1,75 @@
+"""A real federation on loopback, made for one run of a simulation's settings and then removed."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedpriv.config.compose import compose, key_of
+from fedpriv.core.checks import require
+from fedpriv.deploy import planning, proxy
+from fedpriv.deploy.conduct import conduct
+from fedpriv.deploy.federation import Federation
+from fedpriv.deploy.jobs import Patience
+from fedpriv.deploy.node import node_command
+from fedpriv.deploy.own_data import PREPARED
+from fedpriv.deploy.policy import Policy
+from fedpriv.deploy.processes import Child, free_port
+from fedpriv.deploy.server import Gateway
+from fedpriv.federation.workload import load_workload, with_public_seed
+
+DEVICES, MOST_DEVICES, ROUNDS = 3, 32, 5
+
+
+def demo(overrides: Sequence[str], patience: Patience) -> None:
+    """Each device is dealt the examples that its client has in the simulation."""
+    given = {key_of(text) for text in overrides}
+    require(
+        "resume" not in given, "The demo's devices end with it, so it cannot be resumed: start a new one."
+    )
+    proxy.find_nginx()
+    values, destination = planning.deployed_settings(
+        [*([] if "rounds" in given else [f"rounds={ROUNDS}"]), *overrides]
+    )
+    count = DEVICES if values["client"] is None else values["client"]
+    settings = with_public_seed(planning.for_population(values, count))
+    require(
+        count <= MOST_DEVICES, f"client={count} would start a process for each: use at most {MOST_DEVICES}."
+    )
+    workload, names = load_workload(settings), [f"device-{number}" for number in range(count)]
+    clients = workload.data.clients
+    run = planning.run_on_devices(settings, workload, destination, names, clients.examples / count)
+    # One person owns these devices and the server, so the policy accepts this run, and the run's budget binds.
+    unit = run.plan.accounts[0].unit if run.plan.accounts else "user"
+    policy = Policy(
+        None, 1e-5, "record" if unit == "record" else "user", (settings.name("privacy"),), 1, 0.99, 0.0
+    )
+    own = compose([]) | {key: settings.values[key] for key in ("model", "loss", "device")}
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedpriv-demo-")))
+        federation = Federation.create(folder / "server", f"127.0.0.1:{free_port()}")
+        bundles = federation.enrol(names, folder)
+        print(f"Starting a server and {count} devices on this machine.", flush=True)
+        gateway = stack.enter_context(Gateway(federation))
+        devices = []
+        for number, bundle in enumerate(bundles):
+            state, block = folder / names[number], clients.block(np.array([number]))
+            state.mkdir()
+            np.savez(state / "data.npz", x=block.x[block.rows], y=block.y[block.rows])
+            policy.write(state)
+            data = {"name": PREPARED, "path": str(state / "data.npz")}
+            command = node_command(bundle, state, own | {"data": data}, first=False)
+            devices.append(Child(command, state / "log", environment={"OMP_NUM_THREADS": "1"}))
+            stack.callback(devices[-1].stop)
+        try:
+            conduct(run, gateway.link, federation.members(), patience)
+        except Exception:
+            for name, device in zip(names, devices, strict=True):
+                print(f"{name}: {device.last_words()}")
+            raise
+        finally:
+            for device in devices:
+                device.ask_to_stop()

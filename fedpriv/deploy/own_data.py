@@ -1,0 +1,52 @@
+"""A device's own examples, in the shapes that the client step wants."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpriv.core.task import TaskSpec
+from fedpriv.data.base import ClientBlock, Examples
+
+PREPARED = "prepared"
+"""In place of a `data` source: a file of examples as a simulation prepared them, which the demo deals out."""
+
+
+@dataclass(frozen=True)
+class OwnClient:
+    """Whatever number the server gives this device, the examples are its own."""
+
+    held: Examples
+    population: int
+
+    @property
+    def examples(self) -> int:
+        return len(self.held.y)
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        return np.full(len(clients), self.examples)
+
+    def block(self, clients: np.ndarray) -> ClientBlock:
+        return ClientBlock(clients, self.sizes(clients), np.arange(self.examples), self.held.x, self.held.y)
+
+    def fingerprint(self) -> str:
+        raise AssertionError("Nothing derived from a device's data is stored or sent.")
+
+
+def blank_example(task: TaskSpec) -> tuple[np.ndarray, np.ndarray]:
+    """A batch of the task's shapes. Checks made on it cannot depend on anyone's data."""
+    ids = task.vocabulary or task.kind == "next_token"
+    x = np.ones((2, *task.input_shape), np.int64 if ids else np.float32)
+    if task.kind == "regression":
+        return x, np.ones((2, task.outputs), np.float32)
+    return x, np.zeros(x.shape if task.kind == "next_token" else 2, np.int64)
+
+
+def read_own(source: dict[str, Any], schema: dict[str, Any] | None) -> Examples:
+    if source["name"] == PREPARED:
+        with np.load(Path(source["path"]), allow_pickle=False) as arrays:
+            return Examples(arrays["x"], arrays["y"])
+    from fedpriv.data import SOURCES
+
+    return SOURCES.build(source).read(schema)

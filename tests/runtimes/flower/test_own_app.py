@@ -1,0 +1,111 @@
+"""The strategy and the client in a user's own Flower app, on a Grid that calls the ClientApp directly."""
+
+import copy
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+from torch import nn
+
+from fedpriv.core.errors import InputError, RunError
+from fedpriv.deploy.device_ledger import open_ledger
+from fedpriv.flower import add_client, make_strategy
+from fedpriv.runtimes.flower.ray_grid import server_identity
+
+PAGE = Path(__file__).parents[3] / "docs" / "flower.md"
+
+
+class DirectGrid:
+    """Like a SuperNode, it keeps nothing of a node between messages but its config."""
+
+    def __init__(self, app, configs):
+        self.app, self.configs, self.errors = app, dict(zip((70, 30, 50), configs, strict=True)), []
+
+    def get_node_ids(self):
+        return list(self.configs)
+
+    def send_and_receive(self, messages, *, timeout=None):
+        for message in messages:
+            node = message.metadata.dst_node_id
+            reply = self.app(copy.deepcopy(message), Context(1, node, self.configs[node], RecordDict(), {}))
+            self.errors += [reply.error.reason] if reply.has_error() else []
+            yield reply
+
+
+def examples(seed, count=100):
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return x, (x[:, 0] > 0).long()
+
+
+def nodes(tmp_path, data=lambda context: examples(context.node_id), **keywords):
+    app = ClientApp()
+    add_client(app, nn.Linear(4, 2), data, lambda context: tmp_path / str(context.node_id), **keywords)
+    return DirectGrid(app, [{}] * 3)
+
+
+@pytest.fixture(autouse=True)
+def _identity():
+    with server_identity():
+        yield
+
+
+def test_the_page_s_app_trains_and_charges_each_node(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = {}
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.S)[1], page)
+    grid = DirectGrid(page["client_app"], [{"partition-id": number} for number in range(3)])
+    page["server_app"](grid, Context(1, 1, {}, RecordDict(), {}))
+
+    (folder,) = (tmp_path / "runs").iterdir()
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["status"], summary["rounds"], grid.errors) == ("completed", 5, [])
+    assert summary["accuracy"] > 0.8 and summary["guarantees"][0]["epsilon"] <= 4
+    assert (folder / "report.html").exists()
+    for number in range(3):
+        with open_ledger(tmp_path / f"node-{number}") as ledger:
+            assert ledger.costs().total() == 5
+
+
+def test_own_loss_and_result_arrays(tmp_path):
+    loss, model = nn.MultiMarginLoss(), nn.Linear(4, 2)
+    first = copy.deepcopy(model.state_dict())
+    grid = nodes(tmp_path, loss=loss, policy={"epsilon": None, "modes": ["none"], "min_cohort": 1})
+    settings = "client=3", "rounds=4", "privacy=none", "train.lr=0.5", f"output={tmp_path / 'run'}"
+    result = make_strategy(model, examples(0), *settings, loss=loss).start(grid)
+    torch.testing.assert_close(model.state_dict(), first)
+    model.load_state_dict(result.arrays.to_torch_state_dict())
+    x, y = examples(1)
+    assert (model(x).argmax(1) == y).float().mean() > 0.9
+
+
+def test_a_node_keeps_its_policy_and_its_errors_to_itself(tmp_path):
+    def broken(context):
+        raise OSError("/home/alice/secret.csv")
+
+    for grid, reason in (
+        (nodes(tmp_path, policy={"epsilon": 0.1}), "budget"),
+        (nodes(tmp_path, broken), "failed"),
+    ):
+        strategy = make_strategy(
+            nn.Linear(4, 2), examples(0), "client=3", "rounds=1", f"output={tmp_path / reason}"
+        )
+        with pytest.raises(RunError):
+            strategy.start(grid)
+        assert set(grid.errors) == {reason}
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ((), "client=3"),
+        (("client=3", "model=mlp"), "does not apply"),
+        (("client=3", "privacy=local_dpsgd"), "examples"),
+    ],
+)
+def test_bad_settings_are_refused(settings, remedy):
+    with pytest.raises(InputError, match=remedy):
+        make_strategy(nn.Linear(4, 2), examples(0), *settings)
