@@ -127,6 +127,8 @@ class DataRequest:
     validation: float | None
     """If set, this share of the training data is held out for scoring, and the test set is left alone."""
     stream: PublicStream
+    tokenizer: str | None = field(default=None, repr=False)
+    """As JSON, where the model brings its own."""
 
 
 class Source(Protocol):

@@ -68,7 +68,7 @@ class FileSource(ABC):
 
         caveats = [_NO_USERS] if train.users is None else []
         if schema is None:
-            schema, learnt = infer(train, test, self.recipe())
+            schema, learnt = infer(train, test, replace(self.recipe(), tokenizer=request.tokenizer))
             if learnt:
                 caveats.append(
                     f"Preprocessing (the {' and the '.join(learnt)}) was inferred from the data without "

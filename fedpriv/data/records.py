@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpriv.core.checks import between, positive, require
 from fedpriv.core.errors import InputError
-from fedpriv.data import names, tokens
+from fedpriv.data import names, subwords, tokens
 from fedpriv.data.base import Examples
 from fedpriv.data.files import check_size
 from fedpriv.data.schemas import MOST_CLASSES, Schema
@@ -60,6 +60,7 @@ class Recipe:
     vocabulary_size: int = 2000
     typed_labels: bool = False
     """People typed them, so `Spam` and `spam` are one class."""
+    tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         positive("data.std", self.std)
@@ -108,6 +109,9 @@ def infer(train: Records, test: Records | None, recipe: Recipe) -> tuple[Schema,
         learnt += [] if train.classes else ["label set"]
     if task == "regression" and train.labels is not None:
         fields["targets"] = math.prod(train.labels.shape[1:])
+    if isinstance(train.inputs, list) and recipe.tokenizer:
+        fields |= {"tokens": "subword", "tokenizer": recipe.tokenizer}
+        return Schema(input_shape=(recipe.length,), **fields), learnt
     if isinstance(train.inputs, list):
         usual: tokens.Unit = "character" if task == "next_token" else "word"
         unit = usual if recipe.tokens == "auto" else recipe.tokens
@@ -135,7 +139,11 @@ def encode(
     elif schema.tokens is None:
         raise InputError("The schema is for numbers, and this data is text: check data.schema.")
     else:
-        encoder = tokens.Encoder(schema.vocabulary, schema.tokens, schema.input_shape[0])
+        encoder = (
+            subwords.Encoder(schema.tokenizer, schema.input_shape[0])
+            if schema.tokens == "subword"
+            else tokens.Encoder(schema.vocabulary, schema.tokens, schema.input_shape[0])
+        )
         if schema.task == "next_token" and labelled:
             x, y, origins = encoder.windows(inputs)
             return Examples(x, y, None if owners is None else owners[origins])

@@ -10,6 +10,7 @@ from fedpriv.core.checks import between, positive, require
 from fedpriv.core.errors import InputError
 from fedpriv.core.parts import parse
 from fedpriv.core.task import TaskSpec
+from fedpriv.data import subwords
 from fedpriv.data.files import MIB, existing, read_text
 from fedpriv.data.tokens import RESERVED, Unit
 
@@ -29,9 +30,11 @@ class Schema:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     """Inputs become (x − mean) / std. Each holds one number, or one for every input value."""
-    tokens: Unit | None = None
+    tokens: Unit | Literal["subword"] | None = None
     """`None` where the inputs are numbers."""
     vocabulary: tuple[str, ...] = ()
+    tokenizer: str = dataclasses.field(default="", repr=False)
+    """For subwords, in place of a vocabulary: a pretrained model's tokenizer.json."""
 
     def __post_init__(self) -> None:
         require(min(self.input_shape, default=0) > 0, "schema.input_shape must list sizes above 0.")
@@ -50,13 +53,16 @@ class Schema:
         )
         if self.tokens or self.task == "next_token":
             require(
-                bool(self.tokens and self.vocabulary) and len(self.input_shape) == 1,
+                bool(self.tokens and (self.tokenizer if self.tokens == "subword" else self.vocabulary))
+                and len(self.input_shape) == 1,
                 "A schema for text needs schema.tokens, schema.vocabulary and a length as input_shape.",
             )
 
     @property
     def task_spec(self) -> TaskSpec:
         ids = (*RESERVED, *self.vocabulary) if self.tokens else ()
+        if self.tokens == "subword":
+            ids = subwords.spellings(self.tokenizer)
         names = {"classification": self.classes, "regression": (), "next_token": ids}[self.task]
         return TaskSpec(self.task, self.input_shape, len(names) or self.targets, names, len(ids), bool(ids))
 

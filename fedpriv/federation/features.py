@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedpriv.data.base import ArrayClients, Examples, FederatedData
+from fedpriv.data.base import ArrayClients, FederatedData
 from fedpriv.data.files import MOST_ARRAY_BYTES
 from fedpriv.federation.progress import progress
 from fedpriv.federation.public import in_memory
@@ -67,7 +67,7 @@ def as_features(data: FederatedData, model: FrozenFront, device: torch.device) -
         scored = (
             extractor.cached(held_out.x, extractor.name(held_out.x)) if places is None else features[places]
         )
-        held_out = Examples(scored, held_out.y, held_out.owners)
+        held_out = dataclasses.replace(held_out, x=scored)
     note = (
         f"The frozen layers give {math.prod(model.feature_shape):,} features for each example, computed once"
     )
