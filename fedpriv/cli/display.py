@@ -13,7 +13,7 @@ from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.federation.run import Run
 from fedpriv.federation.statement import forecast, runs_short, statement
 from fedpriv.report import write_run_report
-from fedpriv.report.figures import can_draw
+from fedpriv.report.page import can_draw
 
 _LOW_BUDGET = 0.9
 _ENDINGS = {
@@ -23,6 +23,8 @@ _ENDINGS = {
     "failed": "Failed after {rounds:,} rounds, which are kept. Once mended, continue with resume={folder}",
 }
 _SCORES = ("accuracy", "auc", "perplexity", "rmse")
+_UNSHOWN = ("loss", "balanced_accuracy", "recall", "epsilon", "delta", "clip_norm")
+"""What remains of a round's numbers is the user's own metrics."""
 
 
 class Display:
@@ -164,6 +166,6 @@ class Display:
 def _scores(metrics: Mapping[str, Any]) -> str:
     return "  ".join(
         f"{name} {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
-        for name in _SCORES
-        if metrics.get(name) is not None
+        for name in (*_SCORES, *(name for name in metrics if name not in (*_SCORES, *_UNSHOWN)))
+        if type(metrics.get(name)) is float
     )

@@ -4,6 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedpriv.core.checks import require
+from fedpriv.experiments.results import MANIFEST
+from fedpriv.federation.folder import RunFolder
 from fedpriv.report import write_run_report
 
 
@@ -14,5 +17,15 @@ def main(argv: Sequence[str]) -> int:
         "--no-diagnostics", action="store_true", help="leave out what the guarantee does not cover"
     )
     given = parser.parse_args(argv)
-    print(write_run_report(given.folder.expanduser(), diagnostics=not given.no_diagnostics))
+    folder, diagnostics = given.folder.expanduser(), not given.no_diagnostics
+    if (folder / MANIFEST).exists():
+        from fedpriv.report.comparison import write_comparison_report
+
+        print(write_comparison_report(folder, diagnostics=diagnostics))
+        return 0
+    require(
+        RunFolder(folder).ledger.is_file(),
+        f"{folder} holds neither a run nor a comparison: give the folder that was their output.",
+    )
+    print(write_run_report(folder, diagnostics=diagnostics))
     return 0

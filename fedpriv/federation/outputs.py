@@ -5,7 +5,7 @@ import dataclasses
 import json
 import platform
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -14,13 +14,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.vectors import Layout
 from fedpriv.core.version import __version__
 from fedpriv.federation import folder as files
 from fedpriv.federation import profile
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.folder import RunFolder
 from fedpriv.federation.plan import Plan
-from fedpriv.federation.statement import EXPERIMENT, as_json, statement
+from fedpriv.federation.statement import EXPERIMENT, Statement, as_json, statement
 from fedpriv.federation.workload import Workload
 
 STATEMENT = "statement.json"
@@ -36,22 +37,35 @@ _PACKAGES = (
     "hydra-core",
     "randomgen",
     "cryptography",
+    "transformers",
+    "peft",
+    "kymatio",
 )
 
 
 def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
     """What is known before round one, so that even a killed run has a report."""
+    write_description(folder, plan.settings.values, workload, statement(plan, workload.data.caveats))
+
+
+def write_description(
+    folder: RunFolder, values: Mapping[str, Any], workload: Workload, words: Statement
+) -> None:
+    """The config, the schema and the statement."""
     versions = {"fedpriv": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    notice = "" if plan.settings.top.seed is None else f"# {EXPERIMENT}\n"
-    config = {"format": files.FORMAT, **plan.settings.values, "versions": versions}
+    notice = "" if values["seed"] is None else f"# {EXPERIMENT}\n"
+    config = {"format": files.FORMAT, **values, "versions": versions}
     folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     if workload.data.schema is not None:
         folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
-    words = dataclasses.asdict(statement(plan, workload.data.caveats))
-    about = {"format": files.FORMAT, **words, "trainable_weights": plan.layout.dimension}
+    about = {
+        "format": files.FORMAT,
+        **dataclasses.asdict(words),
+        "trainable_weights": Layout.of(workload.model).dimension,
+    }
     folder.write(STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
 
 
@@ -63,14 +77,7 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
     scores = workload.score(weights)
     experiment = settings.top.seed is not None
-    about = {
-        "format": files.FORMAT,
-        "task": dataclasses.asdict(workload.data.task),
-        "guarantees": guarantees,
-        "experiment": experiment,
-    }
-    tensors = {name: t.contiguous().clone() for name, t in workload.model_with(weights).state_dict().items()}
-    folder.write(files.MODEL, save(tensors, {"format": "pt", "fedpriv": json.dumps(about)}))
+    write_model(folder, workload, weights, guarantees, experiment)
     folder.write_lines(files.METRICS, history)
     diagnostics = folder.lines(files.DIAGNOSTICS)
 
@@ -99,12 +106,32 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         "bytes_down": median("bytes_down"),
         "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
     }
-    _write_profile(folder, workload, weights, rounds)
+    write_profile(folder, workload, weights, rounds)
     folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
     return summary
 
 
-def _write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
+def write_model(
+    folder: RunFolder,
+    workload: Workload,
+    weights: Tensor,
+    guarantees: list[dict[str, object]],
+    experiment: bool,
+) -> None:
+    about = {
+        "format": files.FORMAT,
+        "task": dataclasses.asdict(workload.data.task),
+        "guarantees": guarantees,
+        "experiment": experiment,
+    }
+    tensors = {name: t.contiguous().clone() for name, t in workload.model_with(weights).state_dict().items()}
+    folder.write(files.MODEL, save(tensors, {"format": "pt", "fedpriv": json.dumps(about)}))
+    for name, content in workload.adapter(weights, json.dumps(about)).items():
+        (folder.path / "adapter").mkdir(exist_ok=True)
+        RunFolder(folder.path / "adapter").write(name, content)
+
+
+def write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
     found: dict[str, Any] = {"format": files.FORMAT, "outside_guarantee": True, "rounds": rounds}
     parts: dict[str, Callable[[], object]] = {
         "partition": lambda: profile.partition(workload),

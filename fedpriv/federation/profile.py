@@ -4,6 +4,7 @@ All of it is read from clients' data without noise, so it is outside the guarant
 sample of clients, and costs the same for a million of them as for a thousand.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,6 +62,8 @@ def spread(workload: Workload, weights: Tensor) -> dict[str, Any] | None:
     data, model = workload.data, workload.model_with(weights)
     owned = data.held_out is not None and data.held_out.owners is not None
     parts = _held_out_users(data.held_out) if data.held_out and owned else _own_examples(data.clients)
+    if data.held_out is not None:
+        parts = (dataclasses.replace(part, unit=data.held_out.unit) for part in parts)
     scores = list(_scored(parts, model, workload))
     for name in ("accuracy", "rmse", "loss"):
         if scores and all(name in score for score in scores):

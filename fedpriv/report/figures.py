@@ -1,14 +1,16 @@
 """One look for every figure, as inline SVG for pages and as files for papers. Matplotlib is optional."""
 
 import contextlib
-import importlib.util
 import io
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
+
+from fedpriv.report.page import can_draw, write_file
 
 Draw = Callable[[Any], None]
 """Draws on a Matplotlib `Axes`."""
@@ -45,17 +47,13 @@ _STYLE: dict[str, Any] = {
 }
 
 
-def can_draw() -> bool:
-    return importlib.util.find_spec("matplotlib") is not None
-
-
 def figure(draw: Draw, width: float = 4.8, height: float = 2.9) -> Markup | None:
     """Inline SVG of this size in inches, or `None` without Matplotlib."""
     if not can_draw():
         return None
     with canvas(width, height, {"svg.fonttype": "none"}) as drawing:
         draw(drawing.add_subplot())
-        text = rendered(drawing, "svg").decode()
+        text = _rendered(drawing, "svg").decode()
     text = text[text.index("<svg") :]
     text = re.sub(r"<metadata>.*?</metadata>", "", text, count=1, flags=re.DOTALL)
     text = re.sub(r'<svg[^>]*(viewBox="[^"]*")[^>]*>', r'<svg \1 role="img">', text, count=1)
@@ -77,8 +75,13 @@ def canvas(width: float, height: float, style: dict[str, Any] | None = None) -> 
         yield Figure((width, height), layout="constrained")
 
 
-def rendered(drawing: Any, kind: str) -> bytes:
-    """`png` or `svg`. Call it inside `canvas`."""
+def save(drawing: Any, stem: Path) -> None:
+    """Write `stem`.png and `stem`.svg. Call it inside `canvas`."""
+    for kind in ("png", "svg"):
+        write_file(stem.with_name(f"{stem.name}.{kind}"), _rendered(drawing, kind))
+
+
+def _rendered(drawing: Any, kind: str) -> bytes:
     buffer = io.BytesIO()
     drawing.savefig(buffer, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
     return buffer.getvalue()
@@ -95,8 +98,12 @@ def log_scale(axes: Any, which: str) -> None:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,), numticks=7))
     else:
         axis.set_major_locator(ticker.MaxNLocator(5))
-    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}".replace("e-0", "e-")))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _plain(value)))
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def _plain(value: float) -> str:
+    return f"{value:.0e}".replace("e-0", "e-") if value < 0.005 else f"{value:,.10g}"
 
 
 def percent(axis: Any) -> None:

@@ -1,6 +1,7 @@
 """Renders a template into one file with no script and no outside resource. All text is escaped."""
 
 import functools
+import importlib.util
 import math
 import os
 from collections.abc import Mapping
@@ -12,11 +13,14 @@ import jinja2
 from fedpriv.accounting.accounts import rounded_up
 from fedpriv.core.errors import RunError
 from fedpriv.core.version import __version__
-from fedpriv.report.figures import can_draw
 
 REPORT = "report.html"
 OBSERVERS = {"server": "the server", "others": "everyone but the server"}
 ABSENT = "–"
+
+
+def can_draw() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
 
 
 def write_page(path: Path, template: str, **context: Any) -> Path:
@@ -46,7 +50,7 @@ def settings_rows(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str
             rows += settings_rows(value, f"{prefix}{key}.")
         else:
             rows.append((f"{prefix}{key}".removesuffix(".name"), setting(value)))
-    return rows
+    return sorted(rows)
 
 
 def setting(value: Any) -> str:

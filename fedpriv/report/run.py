@@ -12,12 +12,13 @@ import numpy as np
 
 from fedpriv.accounting.accounts import Balance
 from fedpriv.report import budgets, run_figures
-from fedpriv.report.figures import BLUE, GREEN, RED, can_draw
-from fedpriv.report.page import REPORT, settings_rows, write_page
+from fedpriv.report.figures import BLUE, GREEN, RED
+from fedpriv.report.page import REPORT, can_draw, settings_rows, write_page
 from fedpriv.report.record import RunRecord
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
 _NOT_SCORES = ("round", "epsilon", "delta", "clip_norm")
+_UNUSED_BY_PATE = ("server", "sampler", "codec", "clip", "noise", "dpsgd", "tiers", "spending", "cohort")
 _STATUS = {
     "completed": "Completed",
     "budget_exhausted": "Stopped with its budget spent",
@@ -36,6 +37,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
     """What `run.html` shows, for pages that extend it too."""
     scores = record.summary.get("scores") or _last_scores(record)
     name = next((name for name in _SCORES if name in scores), None)
+    unused = _UNUSED_BY_PATE if "pate" in record.settings else ()
     headline = record.balances[0].account if record.balances else None
     return {
         "name": record.path.resolve().name,
@@ -43,7 +45,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
         "rounds": record.rounds,
         "abandoned": sum(bool(row.get("abandoned")) for row in record.metrics),
         "settings": record.settings,
-        "rows": settings_rows(record.settings),
+        "rows": settings_rows({key: value for key, value in record.settings.items() if key not in unused}),
         "versions": record.versions,
         "statement": record.statement,
         "scores": scores,

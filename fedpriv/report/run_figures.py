@@ -33,7 +33,7 @@ def by_round(rows: Rows, key: str, label: str, colour: str, *, cap: float | None
             axes.set_ylim(0, 1.08 * max(values.max(), cap or 0) or 1)
         _rounds_axis(axes, label)
 
-    return figure(draw)
+    return figure(draw, 3.7, 2.6)
 
 
 def epsilon_delta(points: Sequence[tuple[float, float]], delta: float, spent: float) -> Markup | None:

@@ -1,0 +1,44 @@
+"""`fedpriv compare`: a sweep over shared seeds, with statistics and a report."""
+
+import sys
+from collections.abc import Sequence
+
+_USAGE = """Sweep settings over several seeds, with statistics and a report.
+
+usage: fedpriv compare [key=value ...] [key=a,b,c ...]
+
+  fedpriv compare privacy=none,central,local privacy.epsilon=1,4 output=runs/trust
+  fedpriv compare clip=fixed clip.norm=0.1,0.3,1 seeds=10
+  fedpriv compare privacy=central,local tune=20 tune.rounds=20,50,100
+
+Every key of `fedpriv simulate` can be set or swept. These are added:
+
+  seeds=5              how many seeds, or a list such as 11,12,13
+  score=accuracy       what to compare and tune on: auc, balanced_accuracy, rmse, loss, ...
+  tune=N               first give each arm N trials on validation data (needs the `tune` extra)
+  tune.KEY=LOW..HIGH   also search KEY, in a range or among choices such as 1,2,4
+  output=DIR           the same command and folder again do only what is missing
+
+Runs go side by side on Ray (runtime.workers=N at once), or in turn with runtime=inprocess."""
+
+
+def main(argv: Sequence[str]) -> int:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(_USAGE)
+        return 0
+
+    from fedpriv.cli.compare_display import CompareDisplay
+    from fedpriv.cli.sweep import design_for
+    from fedpriv.experiments.comparison import compare
+
+    design, folder = design_for([text for text in argv if text not in ("-m", "--multirun")])
+    with CompareDisplay() as display:
+        display.note(f"Planning {len(design.arms):,} arms in {folder}")
+        try:
+            results = compare(design, folder, display)
+        except KeyboardInterrupt:
+            print(f"To carry on, run the same command with output={folder}", file=sys.stderr)
+            raise
+        display.summary(results)
+    failed = any(status == "failed" for _, status, _ in results.problems())
+    return 1 if failed else 0 if results.distinct else 2

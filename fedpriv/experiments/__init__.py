@@ -1,0 +1,1 @@
+"""Comparisons: many runs on shared seeds, an equal search for each arm, and the statistics of the results."""

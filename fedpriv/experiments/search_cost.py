@@ -1,0 +1,53 @@
+"""What a search and one final run cost together, for the clients that they trained on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedpriv.accounting.accountant import epsilon
+from fedpriv.accounting.accounts import Balance
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.errors import InputError
+from fedpriv.federation.folder import RunFolder
+
+_LEAVE_THE_EVENTS = ("train.lr", "train.proximal", "server.", "clip.norm", "clip.quantile", "clip.rate")
+
+
+def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> list[dict[str, Any]]:
+    """A guarantee for each account. Every trial counts as the costliest, even one that failed.
+
+    Trials are chosen in the light of earlier ones. An accountant may compose them only where the searched
+    `keys` leave their privacy events as they are; otherwise their budgets are added up, δ included.
+    """
+    tried, costs = [_balances(folder) for folder in trials], []
+    for name, last in _balances(final).items():
+        terms = last.account
+        worst = max((found[name] for found in tried if name in found), key=Balance.epsilon, default=last)
+        if all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
+            events = [*worst.worst_events() * len(trials), *last.worst_events()]
+            spent, delta, method = (
+                epsilon(events, terms.delta, terms.accountant),
+                terms.delta,
+                terms.accountant,
+            )
+        else:
+            each = max(terms.cap or 0, worst.epsilon(), last.epsilon())
+            spent, delta, method = each * (len(trials) + 1), terms.delta * (len(trials) + 1), "basic"
+        costs.append(
+            {
+                "epsilon": spent,
+                "delta": delta,
+                "unit": terms.unit,
+                "observers": terms.observers,
+                "method": method,
+            }
+        )
+    return costs
+
+
+def _balances(folder: Path) -> dict[str, Balance]:
+    try:
+        with Ledger(RunFolder(folder).ledger) as ledger:
+            return ledger.balances
+    except InputError:  # it was refused, and spent nothing
+        return {}

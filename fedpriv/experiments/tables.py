@@ -1,0 +1,93 @@
+"""A comparison as CSV: a row a run, a row an arm, and a row a test."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedpriv.experiments.results import Results
+from fedpriv.experiments.stats import PairedTest, estimate
+
+Row = dict[str, Any]
+
+_TERMS = ("epsilon", "delta", "unit", "observer")
+_COSTS = ("rounds", "noise_multiplier", "bytes_up", "bytes_down", "seconds_per_round")
+
+
+def run_rows(results: Results) -> list[Row]:
+    """Every combination and seed has a row. One that did not finish has no score."""
+    scores = dict.fromkeys(
+        ["accuracy", *(n for a in results.arms for r in a.finished for n in r.summary["scores"])]
+    )
+    rows = []
+    for arm in results.arms:
+        for run in arm.runs:
+            row = {**arm.labels, "seed": run.seed, **_terms(run.guarantee)}
+            row |= {name: run.summary.get("scores", {}).get(name) for name in scores if name not in row}
+            row |= {"status": run.status}
+            row |= {name: run.summary.get(name) for name in _COSTS if name not in row}
+            place = run.folder.relative_to(results.folder).as_posix() if run.folder else None
+            rows.append(row | {"folder": place, "problem": run.problem})
+    return rows
+
+
+def arm_rows(results: Results) -> list[Row]:
+    rows = []
+    for arm in results.arms:
+        if scores := arm.scores(results.score):
+            found = estimate(scores.values())
+            row = {**arm.labels, **_terms(arm.guarantee), "score": results.score, "seeds": found.count}
+            row |= {"mean": found.mean, "low": found.low, "high": found.high}
+            if arm.search:
+                row["tuned"] = " ".join(f"{key}={value}" for key, value in chosen(arm.search).items())
+            rows.append(row)
+    return rows
+
+
+def paired_rows(results: Results, tests: Sequence[PairedTest]) -> list[Row]:
+    return [
+        {
+            "first": results.title(test.first),
+            "second": results.title(test.second),
+            "score": results.score,
+            "seeds": test.difference.count,
+            "difference": test.difference.mean,
+            "low": test.difference.low,
+            "high": test.difference.high,
+            "t": test.t,
+            "p": test.p,
+            "p_holm": test.p_holm,
+            "cohen_d": test.effect,
+            "mixes_units": test.mixes_units,
+        }
+        for test in tests
+    ]
+
+
+def chosen(search: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if search["best"] is None else search["trials"][search["best"]]["settings"]
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    writer.writerows(
+        [_cell(value) for value in row] for row in (columns, *(map(r.get, columns) for r in rows))
+    )
+    return text.getvalue()
+
+
+def _terms(guarantee: Mapping[str, Any] | None) -> Row:
+    return {key: guarantee[key] if guarantee else None for key in _TERMS}
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str) or not value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return value
+    try:
+        float(value)
+    except ValueError:
+        return f"'{value}"
+    return value

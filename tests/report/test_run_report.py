@@ -1,0 +1,141 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import dp_accounting as dp
+import pytest
+
+from fedpriv.accounting.accounts import rounded_up
+from fedpriv.accounting.events import Gaussian, Repeated, Skellam
+from fedpriv.cli import main
+from fedpriv.data.synthetic import SyntheticClients
+from fedpriv.report import budgets, write_run_report
+from tests.support import SMALL, planned, simulate
+
+
+@pytest.fixture
+def folder(run_folder, tmp_path):
+    return shutil.copytree(run_folder, tmp_path / run_folder.name)
+
+
+@pytest.fixture
+def no_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+
+def test_it_states_the_guarantee_and_keeps_text_as_text(run_folder, table):
+    page = (run_folder / "report.html").read_text()
+    summary = json.loads((run_folder / "summary.json").read_text())
+    spent = rounded_up(summary["guarantees"][0]["epsilon"])
+    assert f"ε = {spent}, δ = 1e-05 for each user, against everyone but the server" in page
+    assert summary["statement"]["trust"] in page and "outside the guarantee" in page
+    assert "privacy.noise_multiplier" in page and "dp-accounting" in page
+    assert "<script" not in page and "&lt;script&gt;" in page and "$x^$ _a" in page
+    assert "http" not in page.replace("http-equiv", "")
+    notes = planned(run_folder, base=table).workload.data.notes
+    assert notes and not any(note in page for note in notes)
+    assert (run_folder / "diagnostics.json").stat().st_mode & 0o077 == 0
+
+
+def test_nothing_on_the_page_follows_from_a_rounds_cohort_size(folder):
+    before = (folder / "report.html").read_text()
+    path = folder / "diagnostics.jsonl"
+    rounds = [json.loads(line) for line in path.read_text().splitlines()]
+    for row, seconds in zip(rounds, [row["seconds"] for row in reversed(rounds)], strict=True):
+        row.update(
+            sampled=777, answered=776, failed=1, failure="secret", clipped_fraction=1 / 776, seconds=seconds
+        )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rounds))
+    assert main(["report", str(folder)]) == 0
+    assert (folder / "report.html").read_text() == before
+
+
+def test_diagnostics_can_be_left_out(folder):
+    assert main(["report", str(folder), "--no-diagnostics"]) == 0
+    page = (folder / "report.html").read_text()
+    assert "Privacy statement" in page and "&lt;script" not in page and "Bytes up" not in page
+
+
+def test_a_killed_run_has_a_report_from_its_ledger_without_torch_or_matplotlib(folder):
+    spent = rounded_up(json.loads((folder / "summary.json").read_text())["guarantees"][0]["epsilon"])
+    for name in ("summary.json", "diagnostics.json", "metrics.jsonl", "report.html"):
+        (folder / name).unlink()
+    code = (
+        "import sys; sys.modules['matplotlib'] = None; from fedpriv.cli import main; "
+        "sys.exit(main() or 'torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, "report", folder], check=True, capture_output=True)
+    page = (folder / "report.html").read_text()
+    assert f"ε = {spent}, δ" in page and "The server is trusted" in page and "has not finished" in page
+    assert "<svg" not in page and "Matplotlib is not installed" in page
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+@pytest.mark.parametrize(
+    ("overrides", "texts"),
+    [
+        ("privacy=none seed=1", ["no privacy guarantee", "an experiment"]),
+        (
+            "privacy=distributed cohort=20",
+            ["against the server and everyone else", "no analysis of this noise"],
+        ),
+        ("privacy=local dpsgd.epsilon=2", ["User-level privacy", "Record-level privacy"]),
+    ],
+)
+def test_other_modes(tmp_path, overrides, texts):
+    page = write_run_report(simulate(tmp_path, "rounds=2", *overrides.split()).folder.path).read_text()
+    assert all(text in page for text in texts)
+
+
+def test_a_run_of_no_rounds(tmp_path):
+    with planned(tmp_path):
+        pass
+    assert "Interrupted after 0 of 5 rounds" in write_run_report(tmp_path).read_text()
+
+
+def test_a_folder_that_holds_no_run(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "neither a run nor a comparison" in capsys.readouterr().err
+
+
+def test_readings_of_the_events():
+    events = [Repeated(4, Repeated(25, Gaussian(10.0)))]
+    found = budgets.by_accountant(events, 1e-5)
+    assert found["basic"] == pytest.approx(100 * dp.get_epsilon_gaussian(10.0, 1e-7))
+    assert found["pld"] == pytest.approx(dp.get_epsilon_gaussian(1.0, 1e-5))
+    assert found["pld"] < found["rdp"] < found["basic"]
+    for delta, spent in budgets.curve(events, 1e-5, "pld"):
+        assert spent == pytest.approx(dp.get_epsilon_gaussian(1.0, delta))
+    assert budgets.by_accountant([Skellam(100.0, 5.0, 20.0)], 1e-5)["pld"] is None
+
+
+def test_the_profile_reads_few_of_a_million_clients(tmp_path, monkeypatch):
+    run, block, read = planned(tmp_path, "client=1000000", "cohort=10"), SyntheticClients.block, []
+    monkeypatch.setattr(SyntheticClients, "block", lambda self, some: read.extend(some) or block(self, some))
+    with run:
+        pass
+    found = json.loads((tmp_path / "diagnostics.json").read_text())
+    assert len(read) < 300 and found["outside_guarantee"] and "missing" not in found
+    assert {sum(counts) for counts in found["partition"]["counts"]} == {20}
+    assert len(found["clients"]["values"]) == 200
+    hits = sum(a * n for a, n in zip(found["classes"]["accuracy"], found["classes"]["examples"], strict=True))
+    assert hits / 300 == pytest.approx(run.summary["accuracy"])
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+def test_tensorboard_gets_each_rounds_public_metrics_once(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    assert main(["simulate", *SMALL, "tensorboard=true", f"output={tmp_path}"]) == 0
+    assert main(["simulate", f"resume={tmp_path}"]) == 0
+    log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    tag = "epsilon/user_against_others_delta_1e-05"
+    assert set(log.Tags()["scalars"]) == {tag, "clip_norm", "accuracy", "balanced_accuracy", "loss"}
+    metrics = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [point.value for point in log.Scalars(tag)] == pytest.approx([row["epsilon"] for row in metrics])
+
+
+def test_without_tensorboard_the_extra_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert main(["simulate", *SMALL, "tensorboard=true", f"output={tmp_path / 'run'}"]) == 2
+    assert "`tensorboard` extra" in capsys.readouterr().err and not (tmp_path / "run").exists()
