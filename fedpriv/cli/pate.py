@@ -1,0 +1,118 @@
+"""`fedpriv pate`: private teachers label public data, and a student learns from their noisy answers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from fedpriv.config.compose import key_of
+from fedpriv.config.launch import settings_for
+from fedpriv.core.checks import require
+from fedpriv.core.parts import parse
+from fedpriv.federation.folder import Destination
+from fedpriv.pate.options import Options
+
+_USAGE = """Train a student on public data from the noisy votes of private teachers.
+
+usage: fedpriv pate [key=value ...]
+
+  fedpriv pate output=runs/pate                      a teacher for each of 1,000 clients, at ε = 4
+  fedpriv pate privacy.epsilon=2 pate.answers=300    another budget, spent on 300 labels
+  fedpriv pate pate.threshold=0.4                    answer only where 40% of the teachers agree
+  fedpriv pate resume=runs/pate                      continue a run; a committed vote is not held again
+
+  pate.teachers         how many; null makes each client a teacher
+  pate.answers          the cap on answers, charged in full; null picks one that suits the budget
+  pate.threshold        the share of the teachers that must agree; null answers every query
+  pate.queries          public examples voted on; null is pate.answers, or twice that with a threshold
+  pate.threshold_noise  the threshold's noise, as a multiple of the answers' ({threshold_noise})
+  pate.student_epochs   passes over the answers ({student_epochs})
+  pate.student_lr       the student's Adam rate ({student_lr})
+
+As in `fedpriv simulate`: data, client, partition, model, train (the teachers' training), secagg, public.fraction,
+privacy.epsilon, privacy.delta, privacy.noise_multiplier (in votes), privacy.accountant, seed, output.
+Other defaults: {defaults}."""
+
+_DEFAULTS = ("runtime=inprocess", "public.fraction=0.1", "train.epochs=5")
+_APPLIES = {
+    *("data", "client", "partition", "model", "train", "secagg", "faults", "runtime"),
+    *("device", "seed", "public_seed", "convert_batchnorm", "loss", "metrics", "output", "resume"),
+}
+"""With every key beneath them."""
+_APPLIES_ALONE = {
+    *("privacy", "privacy.epsilon", "privacy.delta", "privacy.noise_multiplier", "privacy.accountant"),
+    *("public.fraction", "public.take", "eval.split", "eval.validation_fraction"),
+}
+_WHY_NOT = {
+    "rounds": "whose teachers vote once (pate.answers shares out the budget)",
+    "cohort": "where every client takes part",
+    "sampler": "where every client takes part",
+    "clip": "where a vote is bounded already",
+    "secagg": "where a vote is bounded already",
+    "codec": "which sends votes, not updates",
+    "server": "whose student is trained by pate.student_epochs and pate.student_lr",
+    "noise": "whose noise is Gaussian",
+    "public": "which does not use the public labels (see pate.student_epochs and pate.student_lr)",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(_USAGE.format(**dataclasses.asdict(Options()), defaults=", ".join(_DEFAULTS)))
+        return 0
+    values, destination = pate_settings(argv)
+
+    from fedpriv.cli.pate_display import PateDisplay
+    from fedpriv.pate.run import PateRun
+    from fedpriv.runtimes.inprocess import InProcess, torch_threads
+
+    workers = InProcess(values["runtime"].get("workers")).workers
+    run = PateRun.from_values(values, destination)
+    with PateDisplay(run) as display, run, torch_threads(workers):
+        display.plan()
+        run.execute(display)
+    return 0
+
+
+def pate_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]:
+    """The composed settings with their `pate` block, and the folder."""
+    own = dict(_option(text) for text in overrides if key_of(text).partition(".")[0] == "pate")
+    rest = [text for text in overrides if key_of(text).partition(".")[0] != "pate"]
+    options = dataclasses.asdict(parse(Options, own, "pate"))
+    keys = {key_of(text) for text in rest}
+    resumes = any(key_of(text) == "resume" and not text.endswith("=null") for text in rest)
+    defaults = [] if resumes else [text for text in _DEFAULTS if key_of(text) not in keys]
+    values, destination = settings_for([*defaults, *rest])
+    for key in map(key_of, rest):
+        group = key.partition(".")[0]
+        reason = f", {_WHY_NOT[group]}" if group in _WHY_NOT else ""
+        applies = (group in _APPLIES or key in _APPLIES_ALONE) and key != "secagg.max_norm"
+        require(applies, f"{key} does not apply to PATE{reason}: remove it.")
+    if destination.resume:
+        _require_same(own, values.get("pate"), destination)
+    require(
+        values["runtime"]["name"] == "inprocess",
+        f"runtime={values['runtime']['name']} does not apply to PATE, which runs in one process: remove it.",
+    )
+    return {**values, "pate": values.get("pate", options)}, destination
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, value = key_of(text).partition(".")[2], text.partition("=")[2]
+    require(bool(name and value), f"`{text}` is not a setting: write key=value, such as pate.answers=300.")
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return name, kind(value)
+    return name, None if value == "null" else value
+
+
+def _require_same(asked: dict[str, Any], stored: dict[str, Any] | None, destination: Destination) -> None:
+    path = destination.path
+    require(stored is not None, f"{path} is not a PATE run: continue it with fedpriv simulate resume={path}.")
+    assert stored is not None
+    for name, value in asked.items():
+        require(
+            value == stored[name] or (value is None and name in ("queries", "answers")),
+            f"pate.{name}={value} differs from the {stored[name]} that {path} began with: leave it out, or "
+            "start a new run.",
+        )

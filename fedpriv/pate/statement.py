@@ -1,0 +1,54 @@
+"""A PATE plan in plain words."""
+
+from collections.abc import Sequence
+
+from fedpriv.federation.statement import EXPERIMENT, Statement
+from fedpriv.pate.plan import PatePlan
+
+_DROWNED = 0.25
+_NOT_COVERED = (
+    "The teachers and their exact votes are not protected. They are never stored.",
+    "Who took part is not hidden.",
+    "The number of clients, the held-out data and the scores measured on it are treated as public.",
+    "Other runs on the same data, tuning included, spend privacy of their own.",
+    "Diagnostics, timings, traffic and whether the run failed are outside the guarantee.",
+)
+
+
+def statement(plan: PatePlan, data_caveats: Sequence[str]) -> Statement:
+    mechanism, pooled = plan.mechanism, plan.options.teachers is not None
+    whose = f"each of {plan.population:,} clients feeds one of {plan.teachers:,} teachers, drawn at random"
+    whose = whose if pooled else f"each of {plan.population:,} clients trains its own teacher"
+    noise = [
+        f"Gaussian, {mechanism.noise_std:.4g} votes on each count, for at most {mechanism.answer_cap:,} answers, "
+        "all of which are charged"
+    ]
+    if mechanism.threshold is not None:
+        noise.append(
+            f"a query is answered if its top count, with noise of {mechanism.threshold_noise_std:.4g} votes, "
+            f"reaches {mechanism.threshold:.6g}; every query is charged for that"
+        )
+    conditional = [
+        (plan.settings.top.seed is not None, EXPERIMENT),
+        (
+            pooled,
+            "Whoever hosts a teacher sees its users' data, so this ε does not hold against those hosts.",
+        ),
+    ]
+    return Statement(
+        "The server is trusted: it sees the exact vote counts, and adds the noise.",
+        f"{whose}; the teachers vote once, on {mechanism.queries:,} public examples whose labels are not used",
+        tuple(noise),
+        (*(text for applies, text in conditional if applies), *data_caveats),
+        _NOT_COVERED,
+    )
+
+
+def advice(plan: PatePlan) -> list[str]:
+    """Reasons to expect a poor student, known before anything is spent."""
+    if plan.mechanism.noise_std <= _DROWNED * plan.teachers:
+        return []
+    return [
+        f"Noise of {plan.mechanism.noise_std:.3g} votes drowns those of {plan.teachers:,} teachers: use more "
+        "teachers, fewer pate.answers or a higher privacy.epsilon."
+    ]
