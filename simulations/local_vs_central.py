@@ -2,7 +2,7 @@
 
     python simulations/local_vs_central.py OUTPUT [--only STUDY] [key=value ...]
 
-frontier     every mode at ε = 1, 2, 4 and 8 with 1,000 clients, each arm with the same search
+frontier     central, distributed and local DP at ε = 1, 2, 4 and 8 with 1,000 clients, and the same search for each
 clients      central and local DP at ε = 4 as the same images are shared among more clients, with that search too
 distributed  16-bit distributed DP beside central DP with the same participation and accounting, untuned
 
@@ -63,15 +63,15 @@ def run(plan: Design, folder: Path) -> Results:
 
 
 def frontier(given: argparse.Namespace) -> Results:
-    sweep = ["privacy=none,central,distributed,local,local_dpsgd", "privacy.epsilon=1,2,4,8"]
+    sweep = ["privacy=none,central,distributed,local", "privacy.epsilon=1,2,4,8"]
     return run(tuned(1000, sweep, given), given.output / "frontier")
 
 
 def clients(given: argparse.Namespace) -> None:
     sweep = ["privacy=none,central,local", "privacy.epsilon=4"]
-    found = {}
+    found, thousand = {}, frontier(given)
     for n in SCHEDULES:
-        results = frontier(given) if n == 1000 else run(tuned(n, sweep, given), given.output / f"clients-{n}")
+        results = thousand if n == 1000 else run(tuned(n, sweep, given), given.output / f"clients-{n}")
         arms = [
             dataclasses.replace(arm, labels={"privacy": arm.labels["privacy"]})
             for arm in results.arms
@@ -110,7 +110,7 @@ def distributed(given: argparse.Namespace) -> None:
     ]
     arms = [
         arm_for({"privacy": mode, "cohort": cohort}, [f"privacy={mode}", f"cohort={cohort}", *own, *shared])
-        for cohort in ("100", "1000")
+        for cohort in given.cohorts.split(",")
         for mode, own in modes.items()
     ]
     run(design(arms, given), given.output / "distributed")
@@ -124,6 +124,7 @@ def main() -> int:
     parser.add_argument("--only", choices=studies)
     parser.add_argument("--trials", type=int, default=8, help="for each arm")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--cohorts", default="100", help="for the distributed study, such as 100,1000")
     given = parser.parse_intermixed_args()
     for name in [given.only] if given.only else studies:
         studies[name](given)

@@ -11,7 +11,8 @@ from fedpriv.accounting.accounts import rounded_up
 from fedpriv.experiments.jobs import Job, Problem
 from fedpriv.experiments.results import Results, finished_summary
 from fedpriv.experiments.stats import estimate, paired_tests
-from fedpriv.report.page import REPORT, score
+from fedpriv.federation.folder import REPORT
+from fedpriv.report.page import score
 
 
 class CompareDisplay:

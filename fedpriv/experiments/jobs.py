@@ -10,10 +10,11 @@ from typing import Any
 from fedpriv.core.errors import FedprivError, InputError
 from fedpriv.experiments.arms import changed, value_at
 from fedpriv.experiments.results import finished_summary
-from fedpriv.federation.folder import Destination, RunFolder
+from fedpriv.federation.folder import REPORT, Destination, RunFolder
 from fedpriv.federation.run import Run
+from fedpriv.federation.settings import Settings
+from fedpriv.federation.workload import with_public_seed
 from fedpriv.report import write_run_report
-from fedpriv.report.page import REPORT
 from fedpriv.report.tensorboard import logged
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
@@ -67,7 +68,7 @@ def _planned(job: Job) -> Run:
         return run
     usual = run.plan.settings.values
     scaled = {key: float(f"{value_at(usual, key) * factor:.3g}") for key, factor in job.scales.items()}
-    return Run.from_values(changed(job.values, scaled), run.destination)
+    return Run(with_public_seed(Settings(changed(job.values, scaled))), run.workload, run.destination)
 
 
 def _train(run: Run) -> None:

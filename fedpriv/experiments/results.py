@@ -34,8 +34,10 @@ class RunResult:
 
     @property
     def guarantee(self) -> dict[str, Any] | None:
-        """The headline: the first account's, against the strongest observer."""
-        return next(iter(self.summary.get("guarantees", ())), None)
+        """The largest ε for the first account's unit, against the strongest observer."""
+        every = self.summary.get("guarantees", [])
+        alike = [guarantee for guarantee in every if guarantee["unit"] == every[0]["unit"]]
+        return max(alike, key=lambda guarantee: guarantee["epsilon"], default=None)
 
 
 @dataclass(frozen=True)
@@ -115,15 +117,11 @@ class Results:
             for run in arm.runs:
                 if run.problem:
                     found.setdefault((self.title(arm), run.status, run.problem), set()).add(run.seed)
-        return [
-            (
-                name
-                if len(seeds) == len(self.seeds)
-                else f"{name}, seed {', '.join(map(str, sorted(seeds)))}",
-                *why,
-            )
-            for (name, *why), seeds in found.items()
-        ]
+        listed = []
+        for (name, status, message), seeds in found.items():
+            which = "" if len(seeds) == len(self.seeds) else f", seed {', '.join(map(str, sorted(seeds)))}"
+            listed.append((name + which, status, message))
+        return listed
 
 
 def title(labels: Mapping[str, str]) -> str:

@@ -24,9 +24,6 @@ from fedpriv.federation.plan import Plan
 from fedpriv.federation.statement import EXPERIMENT, Statement, as_json, statement
 from fedpriv.federation.workload import Workload
 
-STATEMENT = "statement.json"
-PROFILE = "diagnostics.json"
-
 _PACKAGES = (
     "torch",
     "numpy",
@@ -66,7 +63,7 @@ def write_description(
         **dataclasses.asdict(words),
         "trainable_weights": Layout.of(workload.model).dimension,
     }
-    folder.write(STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
+    folder.write(files.STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
 
 
 def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str) -> dict[str, Any]:
@@ -143,4 +140,4 @@ def write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds
             found[name] = part()
         except Exception as error:  # real devices keep their data, and no picture is worth a run's summary
             found.setdefault("missing", {})[name] = f"{type(error).__name__}: {error}"[:500]
-    folder.write(PROFILE, json.dumps(found, ensure_ascii=False), private=True)
+    folder.write(files.PROFILE, json.dumps(found, ensure_ascii=False), private=True)

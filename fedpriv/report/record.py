@@ -14,9 +14,6 @@ from fedpriv.core.checks import require
 from fedpriv.federation import folder as files
 from fedpriv.federation.folder import RunFolder
 
-STATEMENT = "statement.json"
-PROFILE = "diagnostics.json"
-
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -41,7 +38,7 @@ class RunRecord:
             metrics = ledger.metrics()[:rounds]
         summary, profile = (
             found if (found := read_json(path / name)).get("rounds") == rounds else {}
-            for name in (files.SUMMARY, PROFILE)
+            for name in (files.SUMMARY, files.PROFILE)
         )
         return cls(
             path,
@@ -50,7 +47,7 @@ class RunRecord:
             list(ledger.balances.values()),
             metrics,
             _versions(path / files.CONFIG),
-            summary.get("statement", {}) | read_json(path / STATEMENT),
+            summary.get("statement", {}) | read_json(path / files.STATEMENT),
             summary,
             profile,
             [row for row in folder.lines(files.DIAGNOSTICS) if 0 < row.get("round", 0) <= rounds],

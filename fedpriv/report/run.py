@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from fedpriv.accounting.accounts import Balance
+from fedpriv.federation.folder import REPORT
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
-from fedpriv.report.page import REPORT, can_draw, settings_rows, write_page
+from fedpriv.report.page import can_draw, settings_rows, write_page
 from fedpriv.report.record import RunRecord
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
@@ -60,7 +61,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
 
 
 def _last_scores(record: RunRecord) -> dict[str, float]:
-    last = next((row for row in reversed(record.metrics) if "loss" in row), {})
+    last: dict[str, Any] = next((row for row in reversed(record.metrics) if "loss" in row), {})
     return {key: value for key, value in last.items() if type(value) is float and key not in _NOT_SCORES}
 
 
