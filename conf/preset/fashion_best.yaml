@@ -8,3 +8,8 @@ defaults:
 client: 1000
 privacy:
   accountant: pld
+train:
+  lr: 0.1
+  batch_size: 8
+server:
+  lr: 0.1

@@ -23,28 +23,29 @@ def pinned(settings: Settings) -> Settings:
     return settings
 
 
-def load(settings: Settings, request: DataRequest) -> FederatedData:
-    """The data, with any text in the tokens of the model's own tokenizer."""
-    if settings.name("model") != "pretrained":
-        return settings.data.load(request)
+def with_tokenizer(settings: Settings, request: DataRequest) -> DataRequest:
+    model = settings.model
+    return (
+        dataclasses.replace(request, tokenizer=model.tokenizer()) if isinstance(model, FromFiles) else request
+    )
+
+
+def require_own_tokens(settings: Settings, data: FederatedData) -> None:
+    """On other ids a backbone would run without complaint, and read nonsense."""
+    if settings.name("model") != "pretrained" or data.schema is None or not is_text(data.task):
+        return
     assert isinstance(settings.model, FromFiles)
-    tokenizer = settings.model.tokenizer()
-    if tokenizer is not None:
-        request = dataclasses.replace(request, tokenizer=tokenizer)
-    data = settings.data.load(request)
-    if is_text(data.task):
-        name = f"model.backbone={settings.values['model']['backbone']}"
-        require(
-            tokenizer is not None,
-            f"This data is text, and {name} has no tokenizer.json: save its tokenizer beside it, or choose a "
-            "text model such as sentence-transformers/all-MiniLM-L6-v2.",
-        )
-        require(
-            (data.schema or {}).get("tokenizer") == tokenizer,
-            f"This data was not prepared by the tokenizer of {name}: give raw text, and as data.schema only "
-            "the schema.json of a run with the same backbone.",
-        )
-    return data
+    tokenizer, name = settings.model.tokenizer(), f"model.backbone={settings.values['model']['backbone']}"
+    require(
+        tokenizer is not None,
+        f"This data is text, and {name} has no tokenizer.json: save its tokenizer beside it, or choose a "
+        "text model such as sentence-transformers/all-MiniLM-L6-v2.",
+    )
+    require(
+        data.schema.get("tokenizer") == tokenizer,
+        f"This data was not prepared by the tokenizer of {name}: give raw text, and as data.schema only "
+        "the schema.json of a run with the same backbone.",
+    )
 
 
 def caveats(settings: Settings, data: FederatedData) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def load_data(settings: Settings) -> FederatedData:
     request = DataRequest(
         settings.top.client, settings.partition, validation, _public(settings).child("data")
     )
-    return backbones.load(settings, request)
+    return settings.data.load(backbones.with_tokenizer(settings, request))
 
 
 def build_model(settings: Settings, task: TaskSpec) -> nn.Module:
@@ -95,6 +95,7 @@ def load_workload(
     if model is None:
         _ = settings.model  # a misspelt model setting should not wait for the data
     data = data or load_data(settings)
+    backbones.require_own_tokens(settings, data)
     model = build_model(settings, data.task) if model is None else copy.deepcopy(model).cpu()
     if settings.top.convert_batchnorm:
         from fedpriv.models.batchnorm import replace_batchnorm

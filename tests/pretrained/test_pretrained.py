@@ -133,6 +133,12 @@ def test_the_schema_alone_prepares_a_devices_text(files):
     assert np.array_equal(settings.data.read(json.loads(json.dumps(data.schema))).x, data.clients.x)
 
 
+def test_text_prepared_for_another_model_is_refused(files):
+    words = load_data(Settings(values("public_seed=0", base=options(files, "encoder")[:-2])))
+    with pytest.raises(InputError, match="not prepared by the tokenizer"):
+        load_workload(Settings(values("public_seed=0", base=options(files, "encoder"))), words)
+
+
 def test_images_reach_the_backbone_in_its_own_normalisation(files):
     load = workload(files, "vision", "model.pixel_mean=0.2", "model.pixel_std=0.1")
     seen, encoder = [], load.whole.encoder
