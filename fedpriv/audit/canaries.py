@@ -1,0 +1,254 @@
+"""Canaries: extra clients, or records of extra clients, whose update is a known random direction.
+
+Only what a canary's training would have produced is replaced. Sampling, encoding, clipping, noise, summation
+and the ledger are the real ones.
+"""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.audit.directions import Directions
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.core.vectors import DenseUpdates
+from fedpriv.data.base import ClientBlock, Clients
+from fedpriv.federation.client import ClientJob, ClientStep
+from fedpriv.federation.messages import Reply, Request
+from fedpriv.federation.plan import Plan
+from fedpriv.secagg.base import Answer, Summation, Vectors
+from fedpriv.training import dpsgd
+from fedpriv.training.base import Trained, Trainer
+from fedpriv.training.batches import Step
+
+OVERSHOOT = 10.0
+"""A canary's length in clip norms, so that a missing clip shows."""
+_BLOCK_NUMBERS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Canaries:
+    unit: str
+    directions: Directions
+    holders: np.ndarray
+    """The client that each canary is, or that holds it. They ascend."""
+    included: np.ndarray
+    """The fair coins that observers must guess."""
+    replaced: bool
+    """Whether a canary that is left out sends the opposite direction, as replace-one adjacency allows."""
+    alternating: np.ndarray
+    """These change sign at every turn, in a pattern that observers know. Noise that repeats then cancels."""
+
+    def __len__(self) -> int:
+        return len(self.holders)
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.where(self.included, 1.0, -1.0 if self.replaced else 0.0)
+
+    def held_by(self, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in `clients`, and the canaries there."""
+        first, last = (np.searchsorted(self.holders, clients, side) for side in ("left", "right"))
+        counts = last - first
+        positions = np.repeat(np.arange(len(clients)), counts)
+        return positions, np.arange(len(positions)) + (first - (np.cumsum(counts) - counts))[positions]
+
+
+@dataclass(frozen=True)
+class WithExtras:
+    """The real clients and more. An extra one appears to hold the data of `donor`, and never trains on it."""
+
+    real: Clients
+    population: int
+    donor: int
+
+    @classmethod
+    def of(cls, real: Clients, extra: int) -> "WithExtras":
+        """The donor is large, so that a canary has full weight where weights follow size."""
+        sizes = real.sizes(np.arange(min(real.population, 100_000)))
+        return cls(real, real.population + extra, int(sizes.argmax()))
+
+    @property
+    def examples(self) -> int:
+        return self.real.examples
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        return self.real.sizes(self._sources(clients))
+
+    def block(self, clients: np.ndarray) -> ClientBlock:
+        return dataclasses.replace(self.real.block(self._sources(clients)), clients=clients)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.real.fingerprint()} of {self.population}".encode()).hexdigest()
+
+    def _sources(self, clients: np.ndarray) -> np.ndarray:
+        return np.where(clients < self.real.population, clients, self.donor)
+
+
+@dataclass
+class _Planted:
+    """The `Trainer` of the extra clients."""
+
+    real: Trainer
+    plan: Plan
+    canaries: Canaries
+    lengths: np.ndarray
+    """This round's update or gradient of each canary, along its direction."""
+    description = "canaries"
+
+    def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
+        most = max(1, _BLOCK_NUMBERS // self.plan.layout.dimension)
+        return np.split(np.arange(len(sizes)), range(most, len(sizes), most))
+
+    def train(
+        self, weights: Tensor, block: ClientBlock, public: PublicStream, secret: SecretStream
+    ) -> Trained:
+        count, (owners, held) = len(block.clients), self.canaries.held_by(block.clients)
+        if self.canaries.unit == "record":
+            assert isinstance(self.real, dpsgd.DpSgdTrainer)
+            kept = self.canaries.included[held]
+            records = dataclasses.replace(
+                block, sizes=np.bincount(owners[kept], minlength=count), rows=held[kept]
+            )
+            trainer = dataclasses.replace(
+                self.real, engine=_Gradients(self.canaries.directions, self.lengths)
+            )
+            return trainer.train(weights, records, public, secret)
+        rows = self.canaries.directions.sums(count, owners, held, self.lengths[held])
+        updates = DenseUpdates(torch.from_numpy(rows).to(weights.device), self.plan.layout)
+        return Trained(updates, weights.new_full((count,), torch.nan), self.plan.client_events.get("record"))
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """A DP-SGD engine whose rows are canaries."""
+
+    directions: Directions
+    lengths: np.ndarray
+
+    def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
+        return [np.arange(len(sizes))]
+
+    def add(self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float) -> Tensor:
+        owners, drawn = np.nonzero(step.real)[0], step.rows[step.real]
+        lengths = self.lengths[drawn]
+        factors = dpsgd.clip_factors(torch.from_numpy(lengths).square(), clip_norm).numpy()
+        # A step goes against the gradient, and the update is to go along the direction.
+        sums -= torch.from_numpy(self.directions.sums(len(sums), owners, drawn, lengths * factors)).to(sums)
+        return sums.new_zeros(len(sums))
+
+
+Overhear = Callable[[Request, np.ndarray], None]
+"""Is given part of a request, and the vector that each of its clients sends."""
+
+
+@dataclass
+class _Tap:
+    """The clients' half of a summation, which shows each vector before it is summed or masked."""
+
+    summation: Summation
+    overhear: Overhear
+    request: Request | None = None
+    """The one to listen to."""
+
+    def answer(
+        self,
+        stage: str,
+        clients: np.ndarray,
+        personal: Mapping[int, bytes],
+        memory: MutableMapping[int, bytes],
+        context: bytes,
+        vectors: Vectors,
+    ) -> Answer:
+        def overheard(summed: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            assert self.request is not None
+            for some, rows in vectors(False):
+                self.overhear(self.request.to(some), rows)
+                yield some, rows.sum(0) if summed else rows
+
+        heard = vectors if self.request is None else overheard
+        return self.summation.answer(stage, clients, personal, memory, context, heard)
+
+
+class CanaryTransport:
+    """Plays the real clients and the canaries in this process."""
+
+    remote = False
+    description = "in this process, with canaries"
+
+    def __init__(
+        self,
+        job: ClientJob,
+        canaries: Canaries,
+        secret_turns: bool,
+        overhear: Overhear | None,
+    ) -> None:
+        assert isinstance(job.clients, WithExtras)
+        self._plan, self._canaries, self._first = job.plan, canaries, job.clients.real.population
+        self._secret_turns = secret_turns
+        self._tap = None if overhear is None else _Tap(job.plan.summation, overhear)
+        if self._tap is not None:
+            job = dataclasses.replace(job, plan=copy.copy(job.plan))
+            vars(job.plan)["summation"] = self._tap  # on the clients' copy alone
+        self._step = ClientStep(job)
+        self._real = self._step.trainer
+        self._memory: dict[int, bytes] = {}
+        self._turns = np.zeros(len(canaries), np.int64)
+        self._typical_norm = 1.0
+        self._present = np.zeros(len(canaries), bool)
+        self._pattern = np.ones(len(canaries))
+        self.signs = np.ones(len(canaries))
+        """What observers know of this round: each canary's sign, or 0 where it is known to be absent."""
+
+    def begin(self, number: int) -> None:
+        """A sign may depend on earlier turns only where those are no secret."""
+        self._turns += self._present
+        self._present = np.zeros_like(self._present)
+        odd = (number - 1 if self._secret_turns else self._turns) % 2 == 1
+        self._pattern = np.where(self._canaries.alternating & odd, -1.0, 1.0)
+        self.signs = self._pattern * self._secret_turns
+
+    def online(self) -> None:
+        return None
+
+    def exchange(self, request: Request) -> Iterator[Reply]:
+        if request.weights is None:
+            yield self._step.handle(request, self._memory)
+            return
+        extra = request.clients >= self._first
+        if not extra.all():
+            self._step.trainer = self._real
+            reply = self._step.handle(request.to(request.clients[~extra]), self._memory)
+            if reply.diagnostics is not None and (norms := reply.diagnostics.norms).any():
+                self._typical_norm = float(np.median(norms[norms > 0]))
+            yield reply
+        if extra.any():
+            yield from self._extras(request.to(request.clients[extra]))
+
+    def _extras(self, request: Request) -> Iterator[Reply]:
+        canaries = self._canaries
+        self._present[canaries.held_by(request.clients)[1]] = True
+        self.signs = self._pattern * (self._secret_turns | self._present)
+        lengths = self._norms(request) * self._pattern * canaries.values
+        self._step.trainer = _Planted(self._real, self._plan, canaries, lengths)
+        if self._tap is not None:
+            self._tap.request = request
+        yield self._step.handle(request, self._memory)
+        if self._tap is not None:
+            self._tap.request = None
+
+    def _norms(self, request: Request) -> np.ndarray:
+        plan, count = self._plan, len(self._canaries)
+        if self._canaries.unit == "record":
+            assert plan.dpsgd is not None
+            return np.full(count, OVERSHOOT * plan.dpsgd.clip_norm)
+        if plan.settings.clip.norm is None:
+            return np.full(count, self._typical_norm)
+        # If all were clipped, they would drive an adaptive norm up without end. So its target share just fit.
+        fitting = np.arange(count) < count * getattr(plan.settings.clip, "quantile", 0.0)
+        return np.where(fitting, 0.999, OVERSHOOT) * plan.mechanism.clip_norm(request.state)

@@ -1,0 +1,209 @@
+"""One run with canaries gives each observer an estimate of ε and a lower bound on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedpriv.accounting.accounts import Guarantee
+from fedpriv.audit import bounds, observers
+from fedpriv.audit.canaries import Canaries, CanaryTransport, WithExtras
+from fedpriv.audit.directions import Directions
+from fedpriv.audit.observers import Scores
+from fedpriv.audit.options import Options
+from fedpriv.audit.runs import Subject
+from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
+from fedpriv.federation.plan import Plan
+from fedpriv.federation.run import Run
+from fedpriv.federation.settings import Settings
+from fedpriv.mechanisms.samplers import Schedule
+
+GUESSED_SHARES = (0.04, 0.12, 0.35, 0.9)
+"""Of the canaries, fixed before any score is seen. The confidence allows for trying each."""
+ESTIMATE_DELTA = 1e-5
+"""Where the run has no δ above 0 of its own."""
+MOST_SCORES = 50_000_000
+_RECORD_HOLDERS = 4
+_SIZED_BY_THE_FEDERATION = {
+    "privacy": ("delta",),
+    "dpsgd": ("delta", "sample_rate", "steps", "expected_batch", "client_size"),
+    "secagg": ("dropout",),
+    "train": ("lr",),
+    "server": ("lr",),
+}
+
+
+def check(plan: Plan, options: Options) -> None:
+    units = [account.unit for account in plan.accounts] or ["user"]
+    require(
+        options.unit in (None, *units),
+        f"audit.unit={options.unit} has no guarantee to test in this configuration: remove it.",
+    )
+    require(
+        options.canaries * plan.schedule.rounds <= MOST_SCORES,
+        f"audit.canaries times rounds is past the limit of {MOST_SCORES:,}: lower either.",
+    )
+
+
+def audit_canaries(subject: Subject, options: Options) -> dict[str, Any]:
+    plan = subject.plan
+    unit = options.unit or (plan.accounts[0].unit if plan.accounts else "user")
+    count = min(options.canaries, plan.layout.dimension)
+    holders = count if unit == "user" else min(count, _RECORD_HOLDERS)
+    extra, cohort = enlarged(plan.schedule, holders)
+    clients = WithExtras.of(subject.workload.data.clients, extra)
+    try:
+        run = subject.run("canaries", _settings(subject, clients.population, cohort), clients, scored=False)
+    except InputError as error:
+        raise InputError(
+            f"With {extra:,} canary clients added, this is refused, so lower audit.canaries if you can: {error}"
+        ) from None
+    canaries = _draw(subject, run.plan, unit, count, holders)
+    with run:
+        seen = _observe(run, canaries)
+        proven = [guarantee for guarantee in run.ledger.guarantees() if guarantee.unit == unit]
+        rounds = run.ledger.rounds
+    seen = {name: [scores for scores in found if len(scores.canaries) > 1] for name, found in seen.items()}
+    significance = (1 - bounds.CONFIDENCE) / (len(GUESSED_SHARES) * max(1, sum(map(len, seen.values()))))
+    budget = run.plan.settings.user_budget if unit == "user" else run.plan.settings.record_budget
+    return {
+        "unit": unit,
+        "adjacency": proven[0].adjacency if proven else "zero_out",
+        "canaries": count,
+        "confidence": bounds.CONFIDENCE,
+        "population": clients.population,
+        "cohort": cohort,
+        "rounds": rounds,
+        "noise_multiplier": budget and budget.noise_multiplier,
+        "observers": {
+            name: _findings(canaries, found, _held_to(name, proven), significance)
+            for name, found in seen.items()
+            if found
+        },
+    }
+
+
+def enlarged(schedule: Schedule, wanted: int) -> tuple[int, int]:
+    """At least `wanted` more clients, and a cohort at the same sampling rate, or as little below it as can be."""
+    population, cohort = schedule.population, schedule.expected_cohort
+    totals = population + wanted + np.arange(max(wanted // 4, min(population // cohort, 1_000_000)) + 1)
+    total = int(totals[np.argmin(totals * cohort % population / totals)])
+    return total - population, total * cohort // population
+
+
+def _settings(subject: Subject, population: int, cohort: int) -> Settings:
+    """The same budget at the same sampling rate gives the same noise. What follows the sizes is kept as it was."""
+    planned = subject.plan.settings.values
+    kept = {
+        f"{group}.{key}": planned[group][key]
+        for group, keys in _SIZED_BY_THE_FEDERATION.items()
+        for key in keys
+        if key in planned[group]
+    }
+    return subject.asked.changed({**kept, "client": population, "cohort": cohort})
+
+
+def _draw(subject: Subject, plan: Plan, unit: str, count: int, holders: int) -> Canaries:
+    generator = subject.generator("canaries")
+    dense = unit == "record" or plan.settings.name("noise") != "laplace"
+    several_turns = plan.schedule.rounds > 1 and (plan.secret_sample or plan.participation_cap != 1)
+    return Canaries(
+        unit,
+        Directions.draw(count, plan.layout.dimension, generator, dense=dense),
+        holders=subject.plan.schedule.population + np.arange(count) * holders // count,
+        included=generator.random(count) < 0.5,
+        replaced=any(a.unit == unit and a.adjacency == "replace_one" for a in plan.accounts),
+        alternating=(np.arange(count) % 2 == 1) & bool(several_turns),
+    )
+
+
+def _observe(run: Run, canaries: Canaries) -> dict[str, list[Scores]]:
+    plan, first = run.plan, run.weights.clone()
+    secret_turns = canaries.unit == "user" and plan.secret_sample is not None
+    models = observers.Rounds(canaries)
+    replies = observers.Replies(plan, canaries) if _server_sees_replies(plan, canaries.unit) else None
+    transport = CanaryTransport(run.client_job(), canaries, secret_turns, replies and replies.overhear)
+    while True:
+        before = run.checkpoint
+        transport.begin(run.ledger.rounds + 1)
+        if (metrics := run.step(transport)) is None:
+            break
+        if metrics.get("abandoned"):
+            models.add(np.zeros(len(canaries)), np.zeros(len(canaries)))
+        else:
+            update = observers.released_update(plan, before.server, run.checkpoint.server)
+            models.add_sum(update, transport.signs)
+        if replies:
+            replies.close_round(transport.signs)
+    noise_std = plan.mechanism.placement.sum_noise_std(plan.schedule.expected_cohort)
+    return {
+        "final_model": observers.final_model(canaries, (run.weights - first).numpy()),
+        "every_round": models.secret_turns(plan.schedule.rate, noise_std)
+        if secret_turns
+        else models.known_turns(),
+        "server": replies.rounds.known_turns() if replies else [],
+    }
+
+
+def _server_sees_replies(plan: Plan, unit: str) -> bool:
+    """Where the guarantee against the server, if there is one, does not lean on secure aggregation."""
+    if plan.summation.terms.min_survivors:
+        return False
+    return all("server" in account.observers for account in plan.accounts if account.unit == unit)
+
+
+def _held_to(name: str, proven: Sequence[Guarantee]) -> Guarantee | None:
+    """The weakest that applies, since canaries fall into every tier."""
+    observer = "server" if name == "server" else "others"
+    return max((g for g in proven if g.observer == observer), key=lambda g: g.epsilon, default=None)
+
+
+def _findings(
+    canaries: Canaries, found: Sequence[Scores], proven: Guarantee | None, significance: float
+) -> dict[str, Any]:
+    delta = proven.delta if proven else ESTIMATE_DELTA
+    tests = []
+    for scores in found:
+        # Ties fall in the canaries' order, which the coins do not depend on.
+        ranked = canaries.included[scores.canaries[np.argsort(scores.values, kind="stable")]]
+        for share in GUESSED_SHARES:
+            each = max(1, int(share * len(ranked) / 2))
+            correct = int(ranked[-each:].sum() + (~ranked[:each]).sum())
+            tests.append(
+                (
+                    bounds.one_run_bound(len(canaries), 2 * each, correct, delta, significance),
+                    2 * each,
+                    correct,
+                )
+            )
+    lower, guesses, correct = max(tests)
+    most = max(test[1] for test in tests)
+    estimate = bounds.gaussian_epsilon(_shift(canaries, found[0]), delta or ESTIMATE_DELTA)
+    return {
+        "epsilon_lower": lower,
+        "epsilon_estimate": estimate if math.isfinite(estimate) else None,
+        "epsilon_upper": proven and proven.epsilon,
+        "epsilon_ceiling": bounds.one_run_bound(len(canaries), most, most, delta, significance),
+        "delta": delta,
+        "estimate_delta": delta or ESTIMATE_DELTA,
+        "guesses": guesses,
+        "correct": correct,
+    }
+
+
+def _shift(canaries: Canaries, scores: Scores) -> float:
+    """Between the included and the others, in standard deviations.
+
+    Both get one variance: fitting two overstates ε badly unless there are thousands of canaries.
+    """
+    included = canaries.included[scores.canaries]
+    inside, outside = scores.values[included].astype(float), scores.values[~included].astype(float)
+    if not (len(inside) and len(outside)):
+        return 0.0
+    spread = math.sqrt((inside.var() * len(inside) + outside.var() * len(outside)) / len(included))
+    gap = inside.mean() - (0.0 if scores.centred and not canaries.replaced else outside.mean())
+    if not spread:
+        return math.inf if gap > 0 else 0.0
+    return float(gap / spread)

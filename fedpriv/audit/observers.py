@@ -1,0 +1,116 @@
+"""Observers turn what they see of a run into scores that are high for the canaries that were included.
+
+They know the directions, the signs and the settings. They never see the coins.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedpriv.audit.canaries import Canaries
+from fedpriv.audit.runs import in_the_clear
+from fedpriv.core.randomness import SecretStream
+from fedpriv.federation.messages import Request
+from fedpriv.federation.plan import Plan
+from fedpriv.training.server import State
+
+_STRONGEST_TURN = 4.0  # standard deviations; a sharper likelihood would rest on one round's tail
+_NO_SECRET = SecretStream.create(0)  # only the public half of a round's streams is used
+
+
+@dataclass(frozen=True)
+class Scores:
+    canaries: np.ndarray
+    """Those that this statistic says something about."""
+    values: np.ndarray
+    centred: bool = True
+    """Whether a canary that contributes nothing scores 0 on average."""
+
+
+def final_model(canaries: Canaries, change: np.ndarray) -> list[Scores]:
+    """Each direction's share in the whole change of the model (Andrew et al. 2023)."""
+    steady = np.flatnonzero(~canaries.alternating)
+    return [Scores(steady, canaries.directions.project(change)[steady])]
+
+
+def released_update(plan: Plan, before: State, after: State) -> np.ndarray:
+    """A round's noisy mean update, up to its scale. The optimiser is public, so the models reveal this much."""
+    for name in ("velocity", "first"):
+        if name in after:
+            return (after[name] - plan.settings.server.momentum * before.get(name, 0.0)).numpy()
+    return (after["weights"] - before["weights"]).numpy()
+
+
+class Rounds:
+    """What one observer has seen along each direction, a round at a time."""
+
+    def __init__(self, canaries: Canaries) -> None:
+        self._canaries = canaries
+        self._seen: list[np.ndarray] = []
+        self._signs: list[np.ndarray] = []
+
+    def add(self, seen: np.ndarray, signs: np.ndarray) -> None:
+        self._seen.append(seen.astype(np.float32))
+        self._signs.append(signs.astype(np.int8))
+
+    def add_sum(self, update: np.ndarray, signs: np.ndarray) -> None:
+        self.add(_standardised(self._canaries.directions.project(update)), signs)
+
+    def known_turns(self) -> list[Scores]:
+        """The signed sum over a canary's turns; then the same with whatever those turns share taken out."""
+        seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
+        balanced = signs - np.abs(signs) * signs.sum(0) / np.abs(signs).sum(0).clip(min=1)
+        found = []
+        for weights in (signs, balanced):
+            lengths = np.linalg.norm(weights, axis=0)
+            some = np.flatnonzero(lengths > 1e-3)
+            found.append(Scores(some, (weights * seen).sum(0)[some] / lengths[some]))
+        return found
+
+    def secret_turns(self, rate: float, noise_std: float) -> list[Scores]:
+        """The log-likelihood ratio of turns taken at this rate; then the same without what all rounds share."""
+        seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
+        shift, everyone = 1 / max(noise_std, 1 / _STRONGEST_TURN), np.arange(len(self._canaries))
+
+        def evidence(along: np.ndarray) -> np.ndarray:
+            absent = math.log1p(-rate) if rate < 1 else -math.inf
+            return np.logaddexp(absent, math.log(rate) + shift * along - shift**2 / 2).sum(0)
+
+        found = []
+        for view in (seen, _standardised(seen - np.median(seen, axis=0))):
+            against = evidence(-signs * view) if self._canaries.replaced else 0.0
+            found.append(Scores(everyone, evidence(signs * view) - against, centred=False))
+        return found
+
+
+class Replies:
+    """A server that sees each client's own vector, as if secure aggregation were absent or broken."""
+
+    def __init__(self, plan: Plan, canaries: Canaries) -> None:
+        self._plan, self._canaries = plan, canaries
+        self._seen = np.zeros(len(canaries))
+        self.rounds = Rounds(canaries)
+
+    def overhear(self, request: Request, rows: np.ndarray) -> None:
+        owners, held = self._canaries.held_by(request.clients)
+        updates = _standardised(self._decoded(request, in_the_clear(self._plan, rows)).astype(np.float64))
+        self._seen[held] = self._canaries.directions.project(updates)[owners, held]
+
+    def close_round(self, signs: np.ndarray) -> None:
+        self.rounds.add(self._seen, signs)
+        self._seen = np.zeros_like(self._seen)
+
+    def _decoded(self, request: Request, coded: np.ndarray) -> np.ndarray:
+        plan = self._plan
+        public = plan.streams(_NO_SECRET, request.round).public
+        return np.stack(
+            [plan.mechanism.codec.decode(row, plan.layout, public) for row in torch.from_numpy(coded)]
+        )
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    """Each round in units of its own spread, since clip norms and rates change."""
+    spread = np.sqrt(np.square(values).mean(-1, keepdims=True))
+    return values / np.where(spread > 0, spread, 1.0)

@@ -1,0 +1,22 @@
+"""The `audit.*` settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedpriv.core.checks import between, require
+
+Attack = Literal["canaries", "membership", "inversion", "memorisation"]
+
+
+@dataclass(frozen=True)
+class Options:
+    attacks: tuple[Attack, ...] = ("canaries", "membership", "inversion", "memorisation")
+    canaries: int = 1000
+    unit: Literal["user", "record"] | None = None
+    """What a canary is. `None` follows the run's headline guarantee."""
+    inversion_steps: int = 200
+
+    def __post_init__(self) -> None:
+        require(bool(self.attacks), "audit.attacks is empty: name one, such as audit.attacks=[canaries].")
+        between("audit.canaries", self.canaries, 20, 100_000)
+        between("audit.inversion_steps", self.inversion_steps, 1, 100_000)

@@ -1,0 +1,78 @@
+"""The training runs that an audit makes. Each is a real `Run`, in a folder that is deleted afterwards."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpriv.core.modular import signed
+from fedpriv.core.randomness import SecretStream
+from fedpriv.data.base import Clients
+from fedpriv.federation.folder import Destination
+from fedpriv.federation.plan import Plan
+from fedpriv.federation.run import Run
+from fedpriv.federation.settings import Settings
+from fedpriv.federation.workload import Workload
+from fedpriv.runtimes import RUNTIMES
+from fedpriv.runtimes.base import Unwatched
+
+Compose = Callable[[Sequence[str]], Mapping[str, Any]]
+"""Overrides → settings. It lives in the layer above."""
+
+_JOB = ("data", "partition", "model", "train", "public", "eval", "runtime", "device", "loss", "metrics")
+_SHAPE = ("client", "cohort", "rounds", "seed", "public_seed", "convert_batchnorm")
+
+
+class NotApplicable(Exception):
+    """An attack does not suit this data or model. The text says why."""
+
+
+@dataclass
+class Subject:
+    """The configuration under audit, and the runs made of it so far."""
+
+    asked: Settings
+    """As the user gave them, with nothing calibrated."""
+    plan: Plan
+    workload: Workload
+    compose: Compose
+    scratch: Path
+    tell: Callable[[str], None]
+    runs: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._secret = SecretStream.create(self.asked.top.seed).child("audit")
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        return self._secret.child(purpose).generator()
+
+    def run(self, name: str, settings: Settings, clients: Clients, *, scored: bool) -> Run:
+        """Planned and not yet entered. No two runs share noise, which would cancel between them."""
+        seed = None if self.asked.top.seed is None else int(self.generator(f"seed of {name}").integers(2**62))
+        settings = settings.changed({"seed": seed, "eval.every": settings.top.rounds})
+        data = self.workload.data
+        data = dataclasses.replace(data, clients=clients, held_out=data.held_out if scored else None)
+        run = Run(settings, dataclasses.replace(self.workload, data=data), Destination(self.scratch / name))
+        self.runs.append(name)
+        self.tell(f"Training run {len(self.runs)}: {name}")
+        return run
+
+    def trained(self, name: str, settings: Settings, clients: Clients) -> Run:
+        with self.run(name, settings, clients, scored=True) as run:
+            RUNTIMES.build(settings.values["runtime"]).execute(run, Unwatched())
+        return run
+
+    def protected_by(self, *overrides: str) -> Settings:
+        """The same data, model and schedule, with these privacy settings in place of the user's."""
+        kept = {key: self.plan.settings.values[key] for key in (*_JOB, *_SHAPE)}
+        return Settings({**self.compose(overrides), **kept})
+
+
+def in_the_clear(plan: Plan, sent: np.ndarray) -> np.ndarray:
+    """What unmasked vectors say, up to their scale, without the clipper's extra coordinates."""
+    bits = plan.mechanism.placement.bits
+    values = sent if bits is None or sent.dtype.kind == "i" else signed(sent, bits)
+    return values[..., : plan.mechanism.placement.length - plan.mechanism.clipper.extra].astype(np.float32)

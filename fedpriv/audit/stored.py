@@ -1,0 +1,22 @@
+"""What audits and exports write down. Nothing here loads torch."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 1
+FINDINGS = "audit.json"
+BESIDE_RUN = "audit"
+"""The folder, inside a run's, that holds the audit of that run."""
+CAVEAT = (
+    "A failed attack proves nothing: a stronger one may exist. Only the proven upper bound is a guarantee, and "
+    "only a lower bound above it is proof of a bug."
+)
+
+
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the ids of users."""
+    values = copy.deepcopy(dict(settings))
+    if dropped := values.get("data", {}).get("drop_users"):
+        values["data"]["drop_users"] = f"{len(dropped)} withheld"
+    return values

@@ -1,0 +1,152 @@
+"""A whole audit: at most three training runs, the attacks on them, and the verdict."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedpriv.accounting.accounts import Guarantee
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.audit import canary_audit, inversion, membership, stored
+from fedpriv.audit.memorisation import Secrets
+from fedpriv.audit.options import Options
+from fedpriv.audit.runs import Compose, NotApplicable, Subject
+from fedpriv.core.errors import InputError
+from fedpriv.core.version import __version__
+from fedpriv.federation.folder import Destination
+from fedpriv.federation.public import in_memory
+from fedpriv.federation.run import Run
+from fedpriv.federation.settings import Settings
+from fedpriv.federation.statement import forecast
+from fedpriv.federation.workload import load_workload, with_public_seed
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: dict[str, Any]
+    """The content of `audit.json`."""
+    pictures: dict[str, np.ndarray]
+
+
+def audit(
+    values: Mapping[str, Any],
+    options: Options,
+    compose: Compose,
+    tell: Callable[[str], None] = lambda _: None,
+) -> Audit:
+    """The models that it trains are deleted: each would be one more release."""
+    asked = with_public_seed(Settings(values))
+    workload, pictures = load_workload(asked), {}
+    with tempfile.TemporaryDirectory(prefix="fedpriv-audit-") as scratch:
+        plan = Run(asked, workload, Destination(Path(scratch))).plan
+        subject = Subject(asked, plan, workload, compose, Path(scratch), tell)
+        canary_audit.check(plan, options)
+        final_model = _FinalModel(subject, options)
+        found: dict[str, Any] = {}
+        if "canaries" in options.attacks:
+            found["canaries"] = canary_audit.audit_canaries(subject, options)
+        found |= final_model.attack()
+        if "inversion" in options.attacks:
+            try:
+                rebuilt = inversion.invert(subject, options.inversion_steps)
+                found["inversion"], pictures = rebuilt.findings, rebuilt.pictures
+            except NotApplicable as reason:
+                found["inversion"] = {"skipped": str(reason)}
+    findings = {
+        "format": stored.FORMAT,
+        "fedpriv": __version__,
+        "experiment": asked.top.seed is not None,
+        **_verdict(found.get("canaries"), forecast(plan)),
+        "caveat": stored.CAVEAT,
+        "training_runs": subject.runs,
+        **found,
+        "options": dataclasses.asdict(options),
+        "settings": stored.shareable(plan.settings.values),
+    }
+    return Audit(findings, pictures)
+
+
+class _FinalModel:
+    """Membership inference and memorisation, which share their two runs. Creating it trains nothing."""
+
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self._subject, self._found = subject, dict[str, Any]()
+        self._infers = "membership" in options.attacks
+        self._split: membership.Split | None = None
+        self._secrets: Secrets | None = None
+        if not self._infers and "memorisation" not in options.attacks:
+            return
+        try:
+            self._clients = in_memory(subject.workload.data.clients)
+        except InputError:
+            raise InputError(
+                "Membership inference needs all the data in memory, and there is too much: lower `client`, or "
+                "use audit.attacks=[canaries]."
+            ) from None
+        users = np.flatnonzero(np.diff(self._clients.offsets))
+        if self._infers:
+            self._split = membership.Split.draw(self._clients, subject.generator("membership"))
+            users = self._split.bystanders
+        if "memorisation" in options.attacks:
+            try:
+                self._secrets = Secrets.draw(subject.workload, users, subject.generator("memorisation"))
+            except NotApplicable as reason:
+                self._found["memorisation"] = {"skipped": str(reason)}
+
+    def attack(self) -> dict[str, Any]:
+        subject, split, secrets = self._subject, self._split, self._secrets
+        if split is None and secrets is None:
+            return self._found
+        plan, workload = subject.plan, subject.workload
+        seen, unseen = (split.target(), split.reference()) if split else (self._clients, self._clients)
+        if secrets:
+            seen, unseen = secrets.planted_in(seen), secrets.planted_in(unseen)
+        target = reference = subject.trained("target", plan.settings, seen)
+        # The reference of a language model is also its twin without DP, which saves a run.
+        if secrets and plan.accounts:
+            reference = subject.trained("reference without DP", subject.protected_by("privacy=none"), unseen)
+        elif split:
+            reference = subject.trained("reference", plan.settings, unseen)
+        if split:
+            with Ledger(target.folder.ledger) as ledger:
+                proven = ledger.guarantees()
+            attacks = membership.infer(split, workload, target.weights, reference.weights, proven)
+            self._found["membership"] = {"scores": target.summary["scores"], **attacks}
+        if secrets:
+            runs = {"with_dp": target, "without_dp": reference} if plan.accounts else {"without_dp": target}
+            self._found["memorisation"] = secrets.terms() | {
+                name: {"scores": run.summary["scores"], "groups": secrets.exposures(workload, run.weights)}
+                for name, run in runs.items()
+            }
+        return self._found
+
+
+def _verdict(canaries: Mapping[str, Any] | None, claimed: list[Guarantee]) -> dict[str, Any]:
+    """Each figure is that of the observer who does best."""
+    seen = list(canaries["observers"].values()) if canaries else []
+    unit = canaries["unit"] if canaries else claimed[0].unit if claimed else "user"
+    claim = max((g for g in claimed if g.unit == unit), key=lambda g: g.epsilon, default=None)
+
+    def highest(key: str) -> float | None:
+        values = [found[key] for found in seen]
+        return None if None in values else max(values, default=None)
+
+    # A ledger that is short of a charge must not hide behind the plan, nor a loose one excuse it.
+    refuted = claim is not None and any(
+        found["epsilon_lower"] > min(claim.epsilon, found["epsilon_upper"] or 0.0) for found in seen
+    )
+    return {
+        "violation": refuted,
+        "epsilon_lower": highest("epsilon_lower"),
+        "epsilon_estimate": highest("epsilon_estimate"),
+        "epsilon_upper": claim and claim.epsilon,
+        "epsilon_ceiling": highest("epsilon_ceiling"),
+        "delta": claim.delta if claim else canary_audit.ESTIMATE_DELTA,
+        "unit": unit,
+        "against": sorted({g.observer for g in claimed if g.unit == unit}, reverse=True),
+        "guarantees": [dataclasses.asdict(guarantee) for guarantee in claimed],
+    }

@@ -1,0 +1,152 @@
+"""`fedpriv audit`: attacks a configuration, and fails if an attack refutes its guarantee."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedpriv.accounting.accounts import Guarantee
+from fedpriv.audit import stored
+from fedpriv.audit.options import Options
+from fedpriv.core.checks import require
+from fedpriv.core.errors import InputError
+from fedpriv.core.parts import parse
+
+REFUTED = 1
+
+_USAGE = """Attack a configuration through the real training path, and measure what it leaks.
+
+usage: fedpriv audit [RUN] [key=value ...]
+
+  fedpriv audit privacy=local output=DIR     the settings of `fedpriv simulate`
+  fedpriv audit RUN                          the settings of a run; writes RUN/audit, for `fedpriv export`
+
+  audit.attacks          [canaries,membership,inversion,memorisation]
+  audit.canaries         1000, and at most one for each trainable weight
+  audit.unit             user or record; null follows the headline guarantee
+  audit.inversion_steps  200
+
+It trains at most three times, and writes audit.json and report.html.
+The exit status is 1 if a lower bound on ε is above the claimed ε."""
+
+
+def main(argv: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(_USAGE)
+        return 0
+    own = [text for text in argv if text.lstrip("+").startswith("audit.") and "=" in text]
+    options = _options(own)
+    values, folder = _settings([text for text in argv if text not in own])
+    _require_free(folder)
+
+    from fedpriv.audit.page import write_audit
+    from fedpriv.audit.suite import audit
+    from fedpriv.config.compose import compose
+
+    done = audit(values, options, compose, lambda line: print(line, flush=True))
+    page = write_audit(folder, done.findings, done.pictures)
+    print("", *_lines(done.findings), "", stored.CAVEAT, f"Report: {page}", sep="\n")
+    if done.findings["violation"]:
+        print(
+            "error: a lower bound is above the claimed ε. Do not release a model trained this way.",
+            file=sys.stderr,
+        )
+        return REFUTED
+    return 0
+
+
+def _options(overrides: Sequence[str]) -> Options:
+    given = {}
+    for text in overrides:
+        key, _, value = text.lstrip("+").removeprefix("audit.").partition("=")
+        try:
+            given[key] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            raise InputError(f"`{text}` is not a setting: write a list as [first,second].") from None
+    if isinstance(given.get("attacks"), str):
+        given["attacks"] = given["attacks"].split(",")
+    return parse(Options, given, "audit")
+
+
+def _settings(arguments: Sequence[str]) -> tuple[dict[str, Any], Path]:
+    from fedpriv.config.compose import as_override, key_of
+    from fedpriv.config.launch import settings_for
+
+    keys = [key_of(text) for text in arguments]
+    require("resume" not in keys, "An audit cannot be resumed. To audit a run's settings: fedpriv audit RUN.")
+    runtime = [] if "runtime" in keys else ["runtime=inprocess"]
+    if not arguments or not ("=" not in arguments[0] or Path(arguments[0]).is_dir()):
+        values, destination = settings_for([*runtime, *arguments])
+        return values, destination.path
+    require(not arguments[0].startswith("-"), f"{arguments[0]} is not an option: see fedpriv audit --help.")
+    run, places = (
+        Path(arguments[0]).expanduser(),
+        [text for text in arguments[1:] if key_of(text) == "output"],
+    )
+    rest = [text for text in arguments[1:] if text not in places]
+    values, _ = settings_for([as_override("resume", run), *runtime, *rest])
+    return values, settings_for(places)[1].path if places else run / stored.BESIDE_RUN
+
+
+def _require_free(folder: Path) -> None:
+    for name in (stored.FINDINGS, "report.html"):
+        require(
+            not (folder / name).exists(),
+            f"output={folder} has a file {name} that would be overwritten: choose another output.",
+        )
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    require(
+        nearest.is_dir() and os.access(nearest, os.W_OK),
+        f"output={folder} cannot be written: choose another.",
+    )
+
+
+def _lines(audit: Mapping[str, Any]) -> list[str]:
+    from fedpriv.audit.page import OBSERVERS, TESTS, TWINS, VIEWS
+
+    def shown(value: float | None, absent: str, form: str = ".2f") -> str:
+        return absent if value is None else format(value, form)
+
+    terms = ("epsilon", "delta", "unit", "observer", "adjacency", "accountant")
+    lines = [f"Claimed: {Guarantee(*(g[key] for key in terms))}" for g in audit["guarantees"]]
+    lines = lines or ["Claimed: no guarantee"]
+    if observers := audit.get("canaries", {}).get("observers"):
+        title = f"ε for each {audit['unit']}, δ = {audit['delta']:g}"
+        lines += ["", f"{title:<36}{'lower (95%)':>12}{'estimate':>12}{'proven':>12}"]
+        for name, found in observers.items():
+            estimate, upper = shown(found["epsilon_estimate"], "∞"), shown(found["epsilon_upper"], "none")
+            lines.append(f"  {OBSERVERS[name]:<34}{found['epsilon_lower']:>12.2f}{estimate:>12}{upper:>12}")
+        if audit["epsilon_ceiling"] <= (audit["epsilon_upper"] or 0):
+            lines.append(
+                f"This audit could not have failed: perfect guesses show only ε ≥ {audit['epsilon_ceiling']:.2f}. "
+                "Audit a smaller privacy.epsilon."
+            )
+    if membership := audit.get("membership"):
+        lines += ["", f"{'Membership inference':<36}{'AUC':>12}{'TPR at 1%':>12}{'at 0.1%':>12}"]
+        for unit in ("record", "user"):
+            if "skipped" in membership[unit]:
+                lines.append(f"  {membership[unit]['skipped']}")
+                continue
+            for name, label in TESTS.items():
+                found = membership[unit][name]
+                rates = (shown(found[key], "–", ".1%") for key in ("tpr_at_1_percent", "tpr_at_0.1_percent"))
+                beyond = "  above what ε allows" if found["within_allowed"] is False else ""
+                row = "".join(f"{cell:>12}" for cell in (f"{found['auc']:.3f}", *rates))
+                lines.append(f"  {f'{unit}s, {label.lower()}':<34}{row}{beyond}")
+    if similarity := audit.get("inversion", {}).get("similarity"):
+        lines += ["", "Similarity of rebuilt pictures to the originals"]
+        lines += [f"  {VIEWS[name]:<34}{value:>12.2f}" for name, value in similarity.items()]
+        lines.append(
+            f"  {'From their labels alone':<34}{audit['inversion']['similarity_from_labels']:>12.2f}"
+        )
+    if "most_bits" in (memory := audit.get("memorisation", {})):
+        holders = "".join(f"{group['holders']:>9}" for group in memory["without_dp"]["groups"])
+        lines += ["", f"{'Exposure in bits, by holders':<36}{holders}"]
+        for name in (name for name in TWINS if name in memory):
+            lines.append(
+                f"  {TWINS[name]:<34}" + "".join(f"{g['mean']:>9.1f}" for g in memory[name]["groups"])
+            )
+    return lines
