@@ -131,7 +131,7 @@ def load(
     Args:
         folder: It needs `config.yaml`, `model.safetensors` and, if the run wrote one, `schema.json`.
         model: A network of the trained one's form, a copy of which gets the weights. A run from Python needs it.
-        trust: Whether to run the code that the folder's `model._target_` names.
+        trust: Whether the folder's model settings may run code (`_target_`), or read and download a backbone.
     """
     stored = StoredRun.open(Path(folder).expanduser())
     return TrainedModel(stored, stored.model(None if model is None else _copied(model), trust=trust))

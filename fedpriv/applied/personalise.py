@@ -1,5 +1,6 @@
 """Personalisation by local fine-tuning: each client trains a copy of the run's model, and scores it at home."""
 
+import copy
 import dataclasses
 import statistics
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def personalise(
     )
     layout = Layout.of(workload.model)
     weights, secret, rows = layout.read(workload.model), SecretStream.create(None), []
-    model = workload.model_with(weights)
+    model = copy.deepcopy(workload.model)
     for positions in trainer.blocks(group.train.sizes(chosen)):
         block = group.train.block(chosen[positions])
         trained = trainer.train(weights, block, stream.child("train"), secret)
@@ -99,7 +100,8 @@ def personalise(
 
 
 def _workload(run: StoredRun, trust: bool) -> Workload:
-    settings, data = run.settings.changed({"device": "auto"}), run.settings.values["data"]
+    settings = run.settings.changed({"device": "auto", "public.epochs": 0})  # the model is pretrained already
+    data = settings.values["data"]
     require(
         not run.from_python,
         f"{run.folder} was trained from Python, and holds neither the data nor the model's code: fine-tune the "
@@ -123,7 +125,6 @@ def _workload(run: StoredRun, trust: bool) -> Workload:
         raise InputError(f"{changed} Reading it said: {error}") from None
     workload = load_workload(settings, examples, model)
     require(workload.data.clients.fingerprint() == fingerprint, changed)
-    workload.model.load_state_dict(run.state)  # since pretraining on a public split moves the weights
     return workload
 
 

@@ -20,6 +20,7 @@ from fedpriv.data.files import MIB, read_text
 from fedpriv.federation import folder as files
 from fedpriv.federation.settings import Settings
 from fedpriv.federation.workload import build_model
+from fedpriv.models import MODELS
 from fedpriv.models.batchnorm import replace_batchnorm
 
 _MOST_BYTES = 64 * MIB
@@ -89,6 +90,10 @@ class StoredRun:
         require(
             trust or values.get("_target_") is None,
             f"{self.folder / files.CONFIG} names code to run, model._target_={values.get('_target_')!r}. {TRUST}",
+        )
+        require(
+            trust or values["name"] in (*MODELS.classes, "scatter"),
+            f"{self.folder / files.CONFIG} names other files to read or download, model={values['name']!r}. {TRUST}",
         )
         return build_model(self.settings, self.task)
 

@@ -67,12 +67,13 @@ def predictions(run: StoredRun, module: nn.Module, x: np.ndarray) -> Iterator[np
     """For one chunk of rows after another: the classes' probabilities, or targets in the label's own unit."""
     device = next(module.parameters()).device
     label = (run.schema or {}).get("label", {}) if run.settings.name("data") == "table" else {}
-    for start in range(0, max(len(x), 1), _CHUNK):
-        rows = x[start : start + _CHUNK]
-        outputs = tasks.predict(module, rows, device).double()
+    size = min(_CHUNK, tasks.most_rows(run.task))
+    for start in range(0, max(len(x), 1), size):
+        rows = x[start : start + size]
+        outputs = tasks.predict(module, rows, device)
         if run.task.kind == "next_token":
             outputs = _after_the_prompt(run, outputs, rows)
-        outputs = outputs.unsqueeze(1) if outputs.dim() == 1 else outputs
+        outputs = (outputs.unsqueeze(1) if outputs.dim() == 1 else outputs).double()
         if run.task.kind == "regression":
             yield outputs.flatten(1).numpy() * float(label.get("scale", 1)) + float(label.get("center", 0))
             continue
@@ -88,5 +89,6 @@ def _after_the_prompt(run: StoredRun, outputs: Tensor, rows: np.ndarray) -> Tens
         return outputs[:, -1]
     last = np.maximum((rows != PADDING).sum(1) - 1, 0)
     logits = outputs[torch.arange(len(rows)), torch.tensor(last)]
-    logits[:, : len(RESERVED)] = -torch.inf
+    subwords = (run.schema or {}).get("tokens") == "subword"  # of which only the padding is no real token
+    logits[:, : 1 if subwords else len(RESERVED)] = -torch.inf
     return logits

@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--lr", type=float, help="the learning rate (the run's train.lr; after DP-SGD, 0.03)")
     parser.add_argument("--clients", type=int, default=1000, help="the most clients to try, at random (1000)")
     parser.add_argument(
-        "--trust", action="store_true", help="let the folder's settings run code and download data"
+        "--trust", action="store_true", help="let the folder's settings run code and download files"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with each client's scores")
     given = parser.parse_args(argv)

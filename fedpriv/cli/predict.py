@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--keep", metavar="COLUMN", help="copy this column of a table, such as its ids")
     parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
     parser.add_argument(
-        "--trust", action="store_true", help="run the code that the folder's model._target_ names"
+        "--trust", action="store_true", help="let the folder's settings run code and load a backbone"
     )
     given = parser.parse_intermixed_args(argv)
     options = dict(map(_option, given.settings))

@@ -1,4 +1,7 @@
-"""Shallow models on ids: a recommender on a table's columns, and a bag of words."""
+"""Shallow models on ids: a recommender on a table's columns, and a bag of words.
+
+Most ids are rare, so these need a higher `train.lr` than dense models do. `local_lr` is its default.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +23,9 @@ class Recommender:
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_id_columns("recommender", task)
-        return FactorisationMachine(task.vocabulary, self.rank, task.outputs)
+        # An example moves one weight for each column, so the stable rate falls with their number.
+        rate = min(1.0, 5 / task.input_shape[0]) * (0.1 if task.kind == "regression" else 1.0)
+        return FactorisationMachine(task.vocabulary, self.rank, task.outputs, rate)
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,13 @@ class Bag:
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_labelled_text("bag", task)
-        return BagOfTokens(task.vocabulary, task.outputs)
+        return BagOfTokens(task.vocabulary, task.outputs, 0.1 if task.kind == "regression" else 1.0)
 
 
 class FactorisationMachine(nn.Module):
-    def __init__(self, ids: int, rank: int, outputs: int) -> None:
+    def __init__(self, ids: int, rank: int, outputs: int, local_lr: float = 1.0) -> None:
         super().__init__()
+        self.local_lr = local_lr
         self.effects = nn.Embedding(ids, outputs)
         self.factors = nn.Embedding(ids, rank) if rank else None
         self.head = nn.Linear(max(rank, 1), outputs)
@@ -54,8 +60,9 @@ class FactorisationMachine(nn.Module):
 class BagOfTokens(nn.Module):
     """It has no bias: the tokens that most texts share serve as one."""
 
-    def __init__(self, tokens: int, outputs: int) -> None:
+    def __init__(self, tokens: int, outputs: int, local_lr: float = 1.0) -> None:
         super().__init__()
+        self.local_lr = local_lr
         self.effects = nn.Embedding(tokens, outputs)
         nn.init.zeros_(self.effects.weight)
 

@@ -49,6 +49,7 @@ class LstmLayer(nn.Module):
 class LstmNetwork(nn.Module):
     def __init__(self, spec: Lstm, task: TaskSpec) -> None:
         super().__init__()
+        self.local_lr = 0.1 if task.kind == "regression" else 1.0  # the default train.lr
         self.every_position = task.kind == "next_token"
         self.embedding = nn.Embedding(token_count(task), spec.embedding)
         inputs = [spec.embedding] + [spec.width] * (spec.depth - 1)

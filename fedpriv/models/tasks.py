@@ -23,6 +23,7 @@ Device = torch.device | str
 _BATCH_VALUES = 2**16
 """Input values in a batch. A token counts as `_TOKEN_VALUES`, for the activations it gives rise to."""
 _TOKEN_VALUES = 8
+_BATCH_LOGITS = 2**25
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -83,7 +84,7 @@ def evaluate(
     require(len(examples.y) > 0, "There is nothing to score: give examples with labels.")
     loss = loss or loss_for(task)
     if task.kind == "next_token":
-        scores = _next_token_scores(model, examples, device, loss)
+        scores = _next_token_scores(model, examples, task, device, loss)
     if task.kind != "next_token" or metrics:
         outputs, targets = predict(model, examples.x, device), _tensor(examples.y, "cpu")
     with torch.no_grad():
@@ -154,9 +155,15 @@ def _tensor(values: np.ndarray | Tensor, device: Device) -> Tensor:
     return (values.clone() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(device)
 
 
-def _batches(x: np.ndarray | Tensor) -> Iterator[slice]:
+def most_rows(task: TaskSpec) -> int:
+    """How many examples' outputs to hold at once. A language model gives one for each position and token."""
+    positions = math.prod(task.input_shape) if task.kind == "next_token" else 1
+    return max(1, _BATCH_LOGITS // max(1, positions * task.outputs))
+
+
+def _batches(x: np.ndarray | Tensor, most: int = _BATCH_VALUES) -> Iterator[slice]:
     values = math.prod(x.shape[1:]) * (1 if "float" in str(x.dtype) else _TOKEN_VALUES)
-    size = max(1, _BATCH_VALUES // max(values, 1))
+    size = max(1, min(most, _BATCH_VALUES // max(values, 1)))
     return (slice(start, start + size) for start in range(0, max(len(x), 1), size))
 
 
@@ -196,11 +203,13 @@ def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
     return float(np.mean(below + not_above) / (2 * len(negatives)))
 
 
-def _next_token_scores(model: nn.Module, examples: Labelled, device: Device, loss: Loss) -> dict[str, float]:
+def _next_token_scores(
+    model: nn.Module, examples: Labelled, task: TaskSpec, device: Device, loss: Loss
+) -> dict[str, float]:
     """Summed a batch at a time, since the outputs of a whole set can be too large to hold."""
     totals = torch.zeros(4, dtype=torch.float64)
     with _evaluating(model, device):
-        for rows in _batches(examples.x):
+        for rows in _batches(examples.x, most_rows(task)):
             outputs, targets = model(_tensor(examples.x[rows], device)), _tensor(examples.y[rows], device)
             tokens, entropies = (targets >= 0).sum(-1), next_token_loss(outputs, targets)
             losses = entropies if loss is next_token_loss else loss(outputs, targets)

@@ -92,6 +92,8 @@ def test_code_that_a_folder_names_runs_only_when_trusted(kinds, tmp_path, monkey
     with pytest.raises(fedpriv.InputError, match="trust=True"):
         fedpriv.load(folder)
     assert main(["personalise", str(folder)]) == 2
+    write(folder / "config.yaml", config + f"model: {{name: checkpoint, path: {tmp_path}}}\n")
+    assert "other files to read" in refusal(capsys, folder, new)
     write(folder / "config.yaml", config + "metrics: [theirs.net]\n")
     assert main(["personalise", str(folder)]) == 2 and "name code to run" in capsys.readouterr().err
     plain = predict(capsys, folder, new)

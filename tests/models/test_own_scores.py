@@ -6,6 +6,9 @@ from torch import nn
 from torch.nn import functional
 
 from fedpriv.core.errors import InputError
+from fedpriv.core.task import TaskSpec
+from fedpriv.data.base import Examples
+from fedpriv.models import tasks
 from fedpriv.models.own_scores import named_loss, named_metrics, per_example
 from tests.support import planned, simulate
 
@@ -45,6 +48,16 @@ def test_any_loss_gives_a_number_for_each_example(loss, weights):
 
 def test_flat_targets_do_not_broadcast_against_a_column_of_outputs():
     assert per_example(nn.MSELoss())(OUTPUTS[:, :1], OUTPUTS[:, 1]).tolist() == [1, 2.25, 16]
+
+
+def test_a_large_vocabulary_is_scored_a_few_rows_at_a_time(monkeypatch):
+    model, sizes = nn.Embedding(50, 50), []
+    model.register_forward_hook(lambda _, inputs, outputs: sizes.append(outputs.numel()))
+    ids, task = torch.arange(40).reshape(10, 4).numpy(), TaskSpec("next_token", (4,), 50)
+    whole = tasks.evaluate(model, Examples(ids, ids), task, "cpu")
+    monkeypatch.setattr(tasks, "_BATCH_LOGITS", 600)
+    assert tasks.evaluate(model, Examples(ids, ids), task, "cpu") == pytest.approx(whole)
+    assert sizes == [2000, 600, 600, 600, 200]
 
 
 def test_bad_names_are_refused():
