@@ -82,21 +82,21 @@ def share_used(policy: Policy, costs: Mapping[Cost, int]) -> float:
 
 def standing(policy: Policy, costs: Mapping[Cost, int]) -> str:
     """In a sentence, for the owner."""
-    limit = (
-        "no limit" if policy.epsilon is None else f"a limit of ε = {policy.epsilon:g}, δ = {policy.delta:g}"
-    )
+    limit = "there is no limit" if policy.epsilon is None else f"the limit is ε = {policy.epsilon:g}"
     if not costs:
-        return f"Nothing is spent, with {limit} for each {policy.unit}."
+        return f"Nothing is spent; {limit}, at δ = {policy.delta:g} for each {policy.unit}."
     spent = epsilon(policy, costs)
     if math.isinf(spent):
         return f"A reply has been sent with no guarantee for each {policy.unit}, so no ε holds."
     trust = max((cost.trusts(policy.unit) for cost in costs), key=list(_TRUST).index)
     used = (
-        "" if policy.epsilon is None else f"{math.ceil(100 * share_used(policy, costs))}% of the budget of "
+        ""
+        if policy.epsilon is None
+        else f", and {100 * share_used(policy, costs):.0f}% of that budget is used"
     )
     return (
-        f"Spent ε = {rounded_up(spent)}, δ = {policy.delta:g} for each {policy.unit}, {_TRUST[trust]}: "
-        f"{used}{limit.removeprefix('a limit of ')}."
+        f"Spent ε = {rounded_up(spent)}, δ = {policy.delta:g} for each {policy.unit}, {_TRUST[trust]}; "
+        f"{limit}{used}."
     )
 
 

@@ -60,11 +60,10 @@ class Engagement:
                 return _unpacked(before, request.clients)
             if ledger.was_charged(digest):
                 raise Declined("repeat")
-            spent = ledger.costs()
-            after = spent + Counter([self.terms.cost])
+            after = ledger.costs() + Counter([self.terms.cost])
             # The last stage finishes a sum that is already paid for.
             if request.stage != protocol.STAGES[-1] and not budget.share_used(policy, after) <= 1:
-                raise Declined("budget", budget.standing(policy, spent).rstrip("."))
+                raise Declined("budget", f"policy.epsilon={policy.epsilon:g}")
             if request.stage == OFFER:
                 _log.info(
                     "Accepted a run with privacy=%s, on %d examples.", self._mode, len(self._examples.y)

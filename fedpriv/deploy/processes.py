@@ -25,7 +25,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-        self._log, self._stopped = log, False
+        self._log, self._asked, self._stopped = log, False, False
         with log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
                 command,
@@ -39,6 +39,10 @@ class Child:
             )
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def status(self) -> int | None:
         """`None` while it runs; negative if a signal ended it."""
         return self._process.poll()
@@ -47,7 +51,10 @@ class Child:
         return self._process.wait()
 
     def ask_to_stop(self) -> None:
-        self._process.terminate()
+        """Once, since a second signal would cut its clean-up short."""
+        if not self._asked:
+            self._process.terminate()
+        self._asked = True
 
     def stop(self) -> None:
         """End it and whatever it started."""
@@ -57,7 +64,7 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_STOP_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
         self._stopped = True
 

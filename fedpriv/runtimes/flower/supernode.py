@@ -8,6 +8,9 @@ this module and `superlink` touch its internals.
 
 import functools
 import logging
+import os
+import signal
+import threading
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -56,6 +59,7 @@ def run_supernode(
     # The server waits two intervals for a device that was killed, and refuses its return until then.
     for module in (heartbeat, fleet_http_connection):
         vars(module).update(HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL)
+    threading.excepthook = _heartbeat_lost
     flower = logging.getLogger("flwr")
     flower.handlers, flower.propagate = [_Retold()], False
     flower.setLevel(logging.INFO)
@@ -89,6 +93,14 @@ def _answer(state: NodeState, store: ObjectStore, load_app: Callable[[], ClientA
         loop._insert_message(reply, state, store)
     for task in state.get_tasks(statuses=["pending"]):
         state.finish_task(task.task_id, SubStatus.STOPPED, "")
+
+
+def _heartbeat_lost(failure: threading.ExceptHookArgs) -> None:
+    """Flower would carry on without it, counted as offline for good."""
+    _log.warning(
+        "The server no longer knows this device: %s", str(failure.exc_value).partition("\n")[0][:200]
+    )
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 class _Retold(logging.Handler):

@@ -1,0 +1,39 @@
+# Three images, built from the repository's root. See docs/deployment.md.
+#   docker build -f docker/Dockerfile --target server -t fedpriv-server .
+#   docker buildx build -f docker/Dockerfile --target device --platform linux/amd64,linux/arm64 -t fedpriv-device .
+#   docker build -f docker/Dockerfile --target simulation --build-arg TORCH=cu128 -t fedpriv-simulation .
+
+FROM python:3.11-slim-bookworm AS base
+# cpu, or a CUDA build such as cu128. PyTorch's wheels bring their own CUDA libraries.
+ARG TORCH=cpu
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+RUN pip install --index-url "https://download.pytorch.org/whl/${TORCH}" torch
+# A named volume takes its owner from the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 fedpriv \
+    && install -d -o fedpriv -g fedpriv -m 700 /federation /runs /state /devices/north /devices/south /devices/east
+
+FROM base AS device
+# `data` reads tables and images. An empty value leaves it out.
+ARG EXTRAS=[data]
+RUN --mount=target=/source pip install "/source${EXTRAS}"
+USER 10001
+WORKDIR /state
+VOLUME /state
+ENTRYPOINT ["fedpriv", "deploy"]
+
+FROM base AS server
+RUN apt-get update && apt-get install -y --no-install-recommends nginx-light && rm -rf /var/lib/apt/lists/*
+# Matplotlib draws the report's plots.
+RUN --mount=target=/source pip install "/source[data]" matplotlib
+USER 10001
+WORKDIR /runs
+VOLUME /federation /runs
+EXPOSE 8443
+ENTRYPOINT ["fedpriv", "deploy"]
+
+FROM base AS simulation
+RUN --mount=target=/source pip install "/source[sim,data]"
+USER 10001
+WORKDIR /runs
+VOLUME /runs
+ENTRYPOINT ["fedpriv", "simulate"]

@@ -1,0 +1,136 @@
+"""Whole runs on devices in this process: every mode, and devices that come, go and refuse."""
+
+import json
+
+import pytest
+
+from fedpriv.core.errors import InputError, RunError
+from fedpriv.deploy import budget, conduct, jobs, planning
+from fedpriv.deploy.federation import Federation, Member
+from fedpriv.deploy.fleet import Fleet
+from fedpriv.deploy.policy import Policy
+from fedpriv.runtimes.flower import records
+from fedpriv.runtimes.flower.ray_grid import server_identity
+from tests.deploy.devices import LOCAL, NAMES, Wires, costs, device, planned
+
+
+def wired(folder, **policy):
+    return Wires([device(folder / name, number=at, **policy) for at, name in enumerate(NAMES)])
+
+
+def play(run, wires, between=lambda number: None):
+    members = [Member(name, name) for name in NAMES]
+    with server_identity(), run:
+        fleet = Fleet(wires, run, members, wires.nodes, jobs.Patience(1, 0))
+        while metrics := run.step(fleet):
+            between(metrics["round"])
+    return run.summary
+
+
+def sent(folder):
+    return [costs(folder / name).total() for name in NAMES]
+
+
+@pytest.mark.parametrize("mode", ["central", "distributed", "local", "local_dpsgd"])
+def test_each_mode_runs_and_both_ledgers_agree(tmp_path, mode):
+    unit = "record" if mode == "local_dpsgd" else "user"
+    summary = play(planned(tmp_path / "run", f"privacy={mode}"), wired(tmp_path, unit=unit))
+    assert (summary["status"], summary["abandoned_rounds"], sent(tmp_path)) == ("completed", 0, [3, 3, 3])
+    own = budget.epsilon(Policy(unit=unit), costs(tmp_path / "a"))
+    assert own == pytest.approx(summary["guarantees"][0]["epsilon"]) and 3.9 < own <= 4
+
+
+@pytest.mark.parametrize("stage", ["keys", "shares", "masked", "unmask"])
+def test_one_of_three_may_vanish_at_any_stage(tmp_path, stage):
+    wires = wired(tmp_path)
+    wires.drop = lambda client, header: (client, header["round"], header["stage"]) == (2, 1, stage)
+    summary = play(planned(tmp_path / "run", "privacy=distributed"), wires)
+    assert summary["abandoned_rounds"] == 0 and sent(tmp_path) == [3, 3, 3 if stage == "unmask" else 2]
+
+
+def test_devices_join_late_and_are_revoked_without_renumbering(tmp_path):
+    wires, run = wired(tmp_path), planned(tmp_path / "run", *LOCAL)
+    wires.away = {1}
+    play(run, wires, lambda number: wires.away.clear() if number == 1 else wires.revoked.add(0))
+    with type(run.ledger)(run.folder.ledger) as ledger:
+        assert [cohort.tolist() for _, cohort in ledger.cohorts()] == [[0, 2], [0, 1, 2], [1, 2]]
+    assert sent(tmp_path) == [2, 2, 3]
+
+
+def test_a_run_without_enough_devices_fails_and_spends_nothing(tmp_path):
+    wires, run = wired(tmp_path), planned(tmp_path / "run")
+    wires.away = {0, 1}
+    with pytest.raises(RunError, match="needs 2 devices, and 1 of 3 are ready"):
+        play(run, wires)
+    assert (run.summary["rounds"], sent(tmp_path)) == (0, [0, 0, 0])
+
+
+def test_only_vectors_events_and_codes_reach_the_server(tmp_path):
+    wires = wired(tmp_path, epsilon=3.0)
+    with pytest.raises(RunError, match="3 declined, as its lifetime privacy budget"):
+        play(planned(tmp_path / "run", *LOCAL), wires)
+    assert {reply.error.reason for reply in wires.seen if reply.has_error()} == {"budget"}
+    contents = [reply.content for reply in wires.seen if reply.has_content()]
+    assert {(name, key) for content in contents for name in content for key in content[name]} == {
+        ("events", "user"),
+        ("arrays", "total"),
+    }
+
+
+def test_a_briefing_holds_no_secret_seed_or_path(tmp_path):
+    run = planned(tmp_path / "run", "seed=987654321")
+    text = records.briefing(run.plan, run.workload.data)
+    assert "987654321" not in text and str(tmp_path) not in text
+    assert records.without_paths({"name": "x", "path": "a", "backbone": "b"}) == {"name": "x"}
+
+
+def test_amplification_is_off_unless_asked_for(tmp_path):
+    assert planned(tmp_path, "sampler=poisson", "cohort=2").plan.secret_sample is None
+    plan = planned(tmp_path, "privacy.amplification=true", "secagg=none", "cohort=2").plan
+    assert plan.secret_sample and plan.settings.name("sampler") == "poisson"
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        (["privacy.amplification=true"], "secagg=none"),
+        (["privacy.amplification=true", "secagg=protocol"], "secagg=none"),
+        (["privacy.amplification=true", "secagg=none", "sampler=fixed"], "sampler=poisson"),
+        (["client=1000"], "not the 3 devices"),
+    ],
+)
+def test_settings_that_do_not_hold_on_devices_are_refused(tmp_path, settings, remedy):
+    with pytest.raises(InputError, match=remedy):
+        planned(tmp_path, *settings)
+
+
+def test_a_resumed_run_keeps_its_devices_through_enrolments_and_revocations(tmp_path):
+    federation = Federation.create(tmp_path / "fed", "localhost:8443")
+    federation.enrol(["a", "b", "c", "d"], tmp_path)
+    federation.revoke(["b"])
+    job = jobs.Job(["data=synthetic", "privacy=local_dpsgd"], str(tmp_path / "run"), ".", 1, 0, 20)
+    first, members = conduct.planned(federation, job)
+    with first:
+        pass
+    federation.revoke(["a"])
+    federation.enrol(["aa"], tmp_path)
+    again, kept = conduct.planned(federation, job)
+    with again:
+        assert again.plan.settings.values == first.plan.settings.values
+    assert [member.name for member in members] == [member.name for member in kept] == ["a", "c", "d"]
+
+
+def test_a_server_with_only_a_schema_can_plan(tmp_path):
+    schema = {
+        "format": 1,
+        "source": "npz",
+        "task": "classification",
+        "input_shape": [4],
+        "classes": ["n", "y"],
+    }
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    values, _ = planning.deployed_settings(
+        ["data=npz", f"data.schema={tmp_path / 'schema.json'}", "public_seed=1"]
+    )
+    data = planning.server_workload(planning.for_population(values, 3)).data
+    assert (data.held_out, data.schema, data.task.outputs) == (None, schema, 2)
