@@ -6,12 +6,14 @@ defaults:
   - train: sgd
   - server: momentum
   - sampler: poisson
-  - codec: none
   - clip: adaptive
   - noise: gaussian
+  - spending: even
   - secagg: simulated
   - runtime: ray
-  - privacy: central  # after the groups whose defaults it changes
+  # Each of these comes after the groups whose defaults it changes.
+  - privacy: central
+  - codec: none
   - optional preset: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -22,6 +24,7 @@ rounds: 100
 device: auto  # cpu, cuda or cuda:N; auto is CUDA where there is one
 seed: null  # makes the run repeatable, and so an experiment: its noise is no secret
 public_seed: null  # fixes the partition, first weights and batch order, and leaves the noise secret
+weight_cap: null  # weigh each client by min(its examples / this public cap, 1); null weighs all alike
 convert_batchnorm: false  # replace BatchNorm layers with GroupNorm
 loss: null  # your own, as module.name: a function or class from outputs and targets to a loss
 metrics: []  # your own scores, as [module.name]: functions from outputs and targets to a number
@@ -35,10 +38,11 @@ dpsgd:
   delta: null
   noise_multiplier: null
   clip_norm: 1.0  # of one example's gradient
-  # These three hold for privacy=local_dpsgd too, and are the same for every client.
-  sample_rate: null  # of each minibatch; null is train.batch_size over the average client's size
+  # These four hold for privacy=local_dpsgd too, and are the same for every client.
+  client_size: null  # public, typical records per client; null rounds the average, outside the guarantee
+  sample_rate: null  # of each minibatch; null is train.batch_size / client_size
   steps: null  # a round; null is train.epochs / sample_rate
-  expected_batch: null  # what a step's sum is divided by; null is sample_rate times the average size
+  expected_batch: null  # what a step's sum is divided by; null is sample_rate times client_size
 
 public:
   # A share of the training data that you declare public. It leaves the clients, and ε does not cover it.
@@ -47,6 +51,17 @@ public:
   epochs: 0  # of pretraining on it before round one, with Adam
   lr: 1.0e-3
   batch_size: 32
+
+tiers:
+  # Personal budgets under privacy=central, in place of privacy.epsilon.
+  epsilons: []  # of each tier, such as [1,10]
+  shares: null  # of the clients in each, dealt at random; null is equal shares
+  of_client: null  # or each client's tier, such as [0,0,1]
+  by: rate  # a stricter tier is sampled less often; or clip: clipped to a smaller norm
+  factors: null  # each tier's sampling rate, or share of the clip norm; null calibrates them
+
+hidden_state:
+  feature_norm: null  # a public bound on each input's norm; giving it asks for last-iterate accounting too
 
 faults:
   dropout: 0.0  # the chance that a sampled client never answers

@@ -4,27 +4,26 @@ import bisect
 import functools
 import importlib
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 
-from fedpriv.accounting.events import Event, Repeated
+from fedpriv.accounting.events import Event, Gaussian, counted
 from fedpriv.core.checks import fraction, one_of
 from fedpriv.core.errors import InputError
 
 ACCOUNTANTS = ("rdp", "pld")
+METHODS = (*ACCOUNTANTS, "pure")
 NOISE_RANGE = (0.01, 1e6)
 
 
 def epsilon(events: Iterable[Event], delta: float, accountant: str = "rdp") -> float:
     """The ε of all these events together, at `delta`."""
-    fraction("privacy.delta", delta)
-    one_of("privacy.accountant", accountant, ACCOUNTANTS)
-    counts: Counter[Event] = Counter()
-    for event in events:
-        times = 1
-        while isinstance(event, Repeated):
-            times, event = times * event.count, event.event
-        counts[event] += times
+    one_of("privacy.accountant", accountant, METHODS)
+    fraction("privacy.delta", delta, zero=accountant == "pure")
+    counts = counted(events)
+    if len(plain := [event for event in counts if isinstance(event, Gaussian)]) > 1:  # they compose exactly
+        counts[
+            Gaussian(math.fsum(counts.pop(event) / event.noise_multiplier**2 for event in plain) ** -0.5)
+        ] = 1
     return _epsilon(tuple(sorted(counts.items(), key=repr)), delta, accountant) if counts else 0.0
 
 
@@ -77,10 +76,10 @@ def calibrate(
     return math.exp(found)
 
 
-def affordable(event: Event, cap: float, delta: float, accountant: str, most: int) -> int:
-    """How many times, up to `most`, the event can happen within ε = `cap`."""
+def affordable(first: Callable[[int], Event], cap: float, delta: float, accountant: str, most: int) -> int:
+    """The largest count, up to `most`, for which `first(count)` is within ε = `cap`."""
 
     def over(count: int) -> bool:
-        return epsilon([Repeated(count, event)], delta, accountant) > cap
+        return epsilon([first(count)], delta, accountant) > cap
 
     return bisect.bisect_left(range(1, most + 1), True, key=over) if over(most) else most

@@ -1,13 +1,16 @@
 """Accounts, the charges made to them and the guarantees that follow."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
+from fedpriv.accounting import rdp
 from fedpriv.accounting.accountant import epsilon
-from fedpriv.accounting.events import Event, Repeated
+from fedpriv.accounting.events import Event, Repeated, counted
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,20 @@ class Guarantee:
     adjacency: str
     """`add_remove`, `replace_one` or `zero_out`."""
     accountant: str
+    tier: int | None = None
+    """Under personal budgets, the tier of users that it covers."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @property
     def method(self) -> str:
-        return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant.upper()} accountant"
+        return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant} accountant"
 
     def __str__(self) -> str:
         observer = "the server" if self.observer == "server" else "everyone but the server"
-        return f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {self.unit}, against {observer}"
+        unit = self.unit if self.tier is None else f"{self.unit} of tier {self.tier}"
+        return f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {unit}, against {observer}"
 
 
 def rounded_up(value: float) -> str:
@@ -54,10 +63,14 @@ class Account:
     public_participations: int | None = None
     """Set where clients are charged one by one but who took part is secret. The guarantee then assumes a
     client that took part as often as the rules allow, so it says nothing about the sample."""
+    filter_order: float | None = None
+    """Set where the noise depends on earlier releases. Charges are then held to the cap at this one Rényi
+    order, and the guarantee is the cap itself: the events of one run are only one path of many."""
+    tier: int | None = None
 
     def guarantees(self, spent: float) -> list[Guarantee]:
         return [
-            Guarantee(spent, self.delta, self.unit, observer, self.adjacency, self.accountant)
+            Guarantee(spent, self.delta, self.unit, observer, self.adjacency, self.accountant, self.tier)
             for observer in self.observers
         ]
 
@@ -116,6 +129,12 @@ class Balance:
         """How often the client who took part most often has been charged for it."""
         return int(np.max(sum(self._personal.values())))
 
+    def within_cap(self) -> bool:
+        terms = self.account
+        if terms.cap is None or terms.filter_order is None:
+            return terms.cap is None or self.epsilon() <= terms.cap
+        return rdp.epsilon_at(terms.filter_order, counted(self.worst_events()), terms.delta) <= terms.cap
+
     def epsilon(self) -> float:
         return self._epsilon(self.worst_events())
 
@@ -137,4 +156,6 @@ class Balance:
         return [Repeated(int(count), event) for event, count in counts if count]
 
     def _epsilon(self, events: list[Event]) -> float:
+        if events and self.account.filter_order is not None:
+            return self.account.cap or math.inf
         return epsilon(events, self.account.delta, self.account.accountant)

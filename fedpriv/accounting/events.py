@@ -8,6 +8,8 @@ that replacing a user brings is applied by whoever emits the event, never by an 
 import dataclasses
 import json
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +47,25 @@ class Gaussian:
 
     def __post_init__(self) -> None:
         _settle(self, noise_multiplier=math.inf)
+
+
+@dataclass(frozen=True)
+class Laplace:
+    noise_multiplier: float
+    """Laplace scale ÷ L1 sensitivity."""
+
+    def __post_init__(self) -> None:
+        _settle(self, noise_multiplier=math.inf)
+
+
+@dataclass(frozen=True)
+class Concentrated:
+    """Any mechanism that is ρ-zCDP, such as a private selection."""
+
+    rho: float
+
+    def __post_init__(self) -> None:
+        _settle(self, rho=math.inf)
 
 
 @dataclass(frozen=True)
@@ -107,17 +128,52 @@ class Repeated:
         _count(self, "count")
 
 
-Event = Gaussian | Skellam | DiscreteGaussianSum | PoissonSampled | FixedSampled | Repeated
+@dataclass(frozen=True)
+class Together:
+    """All of these, on the same units."""
+
+    events: tuple["Event", ...]
+
+
+Event = (
+    Gaussian
+    | Laplace
+    | Concentrated
+    | Skellam
+    | DiscreteGaussianSum
+    | PoissonSampled
+    | FixedSampled
+    | Repeated
+    | Together
+)
 
 _KINDS: dict[str, Any] = {
     "gaussian": Gaussian,
+    "laplace": Laplace,
+    "concentrated": Concentrated,
     "skellam": Skellam,
     "discrete_gaussian_sum": DiscreteGaussianSum,
     "poisson_sampled": PoissonSampled,
     "fixed_sampled": FixedSampled,
     "repeated": Repeated,
+    "together": Together,
 }
 _NAMES = {cls: name for name, cls in _KINDS.items()}
+
+
+def counted(events: Iterable[Event]) -> Counter[Event]:
+    """How often each single release happens in these events."""
+    counts: Counter[Event] = Counter()
+    pending = [(event, 1) for event in events]
+    while pending:
+        event, times = pending.pop()
+        if isinstance(event, Repeated):
+            pending.append((event.event, times * event.count))
+        elif isinstance(event, Together):
+            pending += [(part, times) for part in event.events]
+        else:
+            counts[event] += times
+    return counts
 
 
 def to_json(event: Event) -> str:
@@ -137,6 +193,8 @@ def _to_plain(event: Event) -> dict[str, Any]:
     plain = {field.name: getattr(event, field.name) for field in dataclasses.fields(event)}
     if "event" in plain:
         plain["event"] = _to_plain(plain["event"])
+    if "events" in plain:
+        plain["events"] = [_to_plain(part) for part in plain["events"]]
     return {"kind": _NAMES[type(event)], **plain}
 
 
@@ -144,4 +202,6 @@ def _from_plain(plain: dict[str, Any]) -> Event:
     kind = _KINDS[plain.pop("kind")]
     if "event" in plain:
         plain["event"] = _from_plain(plain["event"])
+    if "events" in plain:
+        plain["events"] = tuple(_from_plain(part) for part in plain["events"])
     return kind(**plain)

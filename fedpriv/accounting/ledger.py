@@ -99,7 +99,7 @@ class Ledger:
         ]
 
     def allows(self, charges: Sequence[Charge]) -> bool:
-        return all(b.account.cap is None or b.epsilon() <= b.account.cap for b in self.after(charges))
+        return all(balance.within_cap() for balance in self.after(charges))
 
     def commit(
         self,
@@ -216,6 +216,7 @@ class Ledger:
 def _connect(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, timeout=30)
     db.execute("PRAGMA synchronous=EXTRA")
+    db.execute("PRAGMA secure_delete=ON")  # a replaced checkpoint may have held secret noise
     db.execute("PRAGMA trusted_schema=OFF")
     return db
 

@@ -15,8 +15,24 @@ ORDERS = np.array(dp.rdp.rdp_privacy_accountant.DEFAULT_RDP_ORDERS, dtype=float)
 
 
 def epsilon(counts: Mapping[ev.Event, int], delta: float) -> float:
-    total = sum(count * curve(event) for event, count in counts.items())
-    return float(dp.rdp.compute_epsilon(ORDERS.tolist(), np.asarray(total).tolist(), delta)[0])
+    return _converted(counts, delta, slice(None))[0]
+
+
+def best_order(counts: Mapping[ev.Event, int], delta: float) -> float:
+    return _converted(counts, delta, slice(None))[1]
+
+
+def epsilon_at(order: float, counts: Mapping[ev.Event, int], delta: float) -> float:
+    """By one order alone, as a privacy filter must."""
+    return _converted(counts, delta, np.equal(ORDERS, order))[0]
+
+
+def _converted(
+    counts: Mapping[ev.Event, int], delta: float, orders: slice | np.ndarray
+) -> tuple[float, float]:
+    total = sum((count * curve(event) for event, count in counts.items()), np.zeros_like(ORDERS))
+    spent, order = dp.rdp.compute_epsilon(ORDERS[orders].tolist(), total[orders].tolist(), delta)
+    return float(spent), float(order)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,6 +41,10 @@ def curve(event: ev.Event) -> np.ndarray:
     match event:
         case ev.Gaussian(z):
             values = _library_curve(dp.GaussianDpEvent(z))
+        case ev.Laplace(z) | ev.PoissonSampled(1.0, ev.Laplace(z)):
+            values = _library_curve(dp.LaplaceDpEvent(z))
+        case ev.Concentrated(rho):
+            values = _library_curve(dp.ZCDpEvent(rho))
         case ev.PoissonSampled(rate, ev.Gaussian(z)):
             values = _library_curve(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(z)))
         case ev.FixedSampled(population, cohort, ev.Gaussian(z)):

@@ -22,6 +22,7 @@ COMMANDS = {
     "personalise": "fine-tune a run's model on each client and score it there",
     "audit": "attack a configuration and measure what it leaks",
     "export": "bundle a run's statement, ledger, config and audit for a privacy officer",
+    "pate": "train a student on public data from the noisy votes of private teachers",
     "deploy": "train on real devices",
 }
 

@@ -1,7 +1,6 @@
 """`fedpriv account`: ε for some noise, or the noise for some ε. It loads neither torch nor Ray."""
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Sequence
 
@@ -27,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--accountant", choices=accountant.ACCOUNTANTS, default="rdp")
     parser.add_argument("--privacy", choices=("central", "local"), default="central")
     parser.add_argument("--sampler", choices=SAMPLERS.classes, help="(poisson; min_separation for local)")
-    parser.add_argument("--max-participations", type=int, help="where each turn is charged (an even share)")
+    parser.add_argument("--max-participations", type=int, help="where each turn is charged (as a run would)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -51,7 +50,9 @@ def main(argv: Sequence[str]) -> int:
         f"--max-participations does not fit --sampler {name}, which charges everyone every round: leave it out.",
     )
     adjacency = secret.adjacency if secret else "replace_one" if local else "zero_out"
-    turns = None if secret else given.max_participations or schedule.fair_share
+    # As in a run: calibrating caps the turns at an even share, and given noise leaves them uncapped.
+    usual = sampler.most_turns(schedule) if given.noise_multiplier else schedule.fair_share
+    turns = None if secret else given.max_participations or usual
 
     def whole_run(noise_multiplier: float) -> Event:
         event = Gaussian(noise_multiplier / SENSITIVITY[adjacency])
@@ -69,11 +70,7 @@ def main(argv: Sequence[str]) -> int:
             "rounds": schedule.rounds,
         }
         terms_of_sampling = {"sampler": name, "max_participations": turns}
-        print(
-            json.dumps(
-                {**dataclasses.asdict(guarantee), "noise_multiplier": noise, **terms, **terms_of_sampling}
-            )
-        )
+        print(json.dumps({**guarantee.to_json(), "noise_multiplier": noise, **terms, **terms_of_sampling}))
     else:
         print(
             f"{guarantee}\nnoise multiplier {noise:.5g}; {schedule.expected_cohort:,} of {schedule.population:,} "

@@ -1,7 +1,6 @@
 """`fedpriv ledger`: works a run's guarantees out again from its stored events."""
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,12 +22,15 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     with stored.Ledger(given.run if given.run.is_file() else given.run / stored.FILE) as ledger:
         guarantees = ledger.guarantees()
-        clients = {name: b.client_epsilons() for name, b in ledger.balances.items()} if given.clients else {}
+        untiered = {name: b for name, b in ledger.balances.items() if b.account.tier is None}
+        clients = (
+            {name: balance.client_epsilons() for name, balance in untiered.items()} if given.clients else {}
+        )
     experiment = ledger.run["settings"].get("seed") is not None
     if given.json:
         found: dict[str, Any] = {
             "rounds": ledger.rounds,
-            "guarantees": [dataclasses.asdict(guarantee) for guarantee in guarantees],
+            "guarantees": [guarantee.to_json() for guarantee in guarantees],
             "experiment": experiment,
         }
         if given.clients:
@@ -41,5 +43,5 @@ def main(argv: Sequence[str]) -> int:
     )
     for name, spent in clients.items():
         for value, count in zip(*np.unique(spent, return_counts=True), strict=True):
-            print(f"{count:>12,} clients at {name}-level ε = {rounded_up(value)}")
+            print(f"{count:>12,} clients at ε = {rounded_up(value)} on the `{name}` account")
     return 0

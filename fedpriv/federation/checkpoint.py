@@ -12,14 +12,16 @@ from fedpriv.training import server
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """It holds no random key, so nothing on disk can rebuild the noise of an unseeded run."""
+    """It holds no random key. Its only secrets are the buffers of correlated noise, until the last round."""
 
     server: server.State
     mechanism: mechanism.State
 
     def to_bytes(self) -> bytes:
-        arrays = {f"server.{name}": value.numpy() for name, value in self.server.items()}
-        arrays |= {f"mechanism.{name}": value for name, value in self.mechanism.items()}
+        arrays = {f"server.{name}": value.contiguous().numpy() for name, value in self.server.items()}
+        arrays |= {
+            f"mechanism.{name}": np.asarray(value, order="C") for name, value in self.mechanism.items()
+        }
         return safetensors.save(arrays)
 
     @classmethod

@@ -61,14 +61,18 @@ class ClientStep:
         job = self._job
         streams = job.plan.streams(job.secret, request.round)
         weights = torch.tensor(request.weights, device=job.device)
-        for positions in self.trainer.blocks(job.clients.sizes(request.clients)):
+        sizes = job.clients.sizes(request.clients)
+        for positions in self.trainer.blocks(sizes):
             clients = request.clients[positions]
             trained = self.trainer.train(weights, job.clients.block(clients), streams.public, streams.secret)
             work.drew("record", trained.event)
             work.norms.append(trained.updates.squared_norms().sum(1).sqrt())
             work.losses.append(trained.losses)
             work.failures.update(trained.failures)
-            for sent in job.plan.mechanism.send(trained.updates, clients, request.state, streams, summed):
+            influence = job.plan.influence(clients, sizes[positions])
+            for sent in job.plan.mechanism.send(
+                trained.updates, clients, request.state, streams, summed, influence
+            ):
                 work.drew("user", sent.event)
                 yield sent.clients, sent.values
 

@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from fedpriv.accounting.accountant import ACCOUNTANTS, NOISE_RANGE
+from fedpriv.accounting.accountant import METHODS, NOISE_RANGE
+from fedpriv.accounting.events import SENSITIVITY
 from fedpriv.core.checks import between, fraction, one_of, positive, require
 from fedpriv.core.errors import InputError
 from fedpriv.core.parts import Registry
 from fedpriv.mechanisms import placements
-from fedpriv.mechanisms.noise import IntegerNoise, RealNoise
+from fedpriv.mechanisms.noise import IntegerNoise, Noise, RealNoise, Setting
 from fedpriv.mechanisms.placements import Placement
-from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule, default_cohort
+from fedpriv.mechanisms.samplers import Amplification, Sampler, default_cohort
 from fedpriv.mechanisms.wires import FixedPoint, Floats, Wire
 from fedpriv.secagg.base import Aggregation
 
@@ -37,13 +38,11 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Site:
+class Site(Setting):
     """What a mode needs to know to place its noise."""
 
     dimension: int
-    schedule: Schedule
-    sampler: Sampler
-    noise: RealNoise | IntegerNoise
+    noise: Noise
     aggregation: Aggregation
 
     def wire(self, largest: float) -> Wire:
@@ -52,19 +51,12 @@ class Site:
         most = self.schedule.expected_cohort if self.sampler.steady else self.schedule.population
         return FixedPoint.fitting(self.aggregation.bits, most, largest, self.dimension)
 
-    def real_noise(self) -> RealNoise:
-        if not isinstance(self.noise, RealNoise):
-            raise InputError(
-                "This `noise` is shared among clients: use privacy=distributed, or noise=gaussian."
-            )
-        return self.noise
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mode(Budget):
     """`privacy=none`, and what the other modes start from."""
 
-    accountant: str = "rdp"
+    accountant: str | None = None
     max_participations: int | None = None
     amplification: bool = True
 
@@ -74,7 +66,7 @@ class Mode(Budget):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("privacy.accountant", self.accountant, ACCOUNTANTS)
+        one_of("privacy.accountant", self.accountant, METHODS)
         between("privacy.max_participations", self.max_participations, 1)
         require(
             self.given or self.unit is None,
@@ -112,8 +104,9 @@ class Central(Mode):
         return earned.adjacency if earned else "zero_out"
 
     def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        sensitivity = SENSITIVITY[self.adjacency(site.sampler)]
         return placements.Central(
-            site.dimension, site.wire(1.0), site.real_noise(), noise_multiplier, self.adjacency(site.sampler)
+            site.dimension, site.wire(1.0), site.noise.process(noise_multiplier, sensitivity, site)
         )
 
 
@@ -126,8 +119,12 @@ class Local(Mode):
         return "replace_one"
 
     def placement(self, site: Site, noise_multiplier: float) -> Placement:
+        if not isinstance(site.noise, RealNoise):
+            raise InputError(
+                "A client cannot add this `noise` alone: with privacy=local use noise=gaussian or laplace."
+            )
         wire = site.wire(1 + placements.LOCAL_TAIL * noise_multiplier)
-        return placements.Local(site.dimension, wire, site.real_noise(), noise_multiplier)
+        return placements.Local(site.dimension, wire, site.noise, noise_multiplier)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,8 +168,12 @@ class Distributed(Mode):
             raise InputError(
                 "privacy=distributed sums integers: use noise=skellam or noise=discrete_gaussian."
             )
-        honest = self.min_survivors(site) - math.floor(aggregation.collusion * cohort + 1e-9)
-        require(honest >= 1, "secagg.dropout and secagg.collusion leave no honest client: lower one of them.")
+        honest = self.min_survivors(site) - aggregation.colluders(cohort)
+        require(
+            honest >= 1,
+            f"With cohort={cohort}, secagg.dropout and secagg.collusion leave no honest client: raise the cohort, "
+            "or lower one of them.",
+        )
         placed = distributed.Distributed(
             site.dimension, aggregation.bits or 16, site.noise, noise_multiplier, cohort, honest
         )

@@ -1,27 +1,39 @@
-"""Fills in every setting that was left null, and refuses what has no valid analysis, before round one."""
+"""Fills in every setting that was left null, before round one."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedpriv.accounting import accountant
-from fedpriv.accounting.events import Event, Repeated
+from fedpriv.accounting.events import Event
 from fedpriv.core.checks import require
 from fedpriv.core.vectors import Layout
+from fedpriv.federation import compatibility
 from fedpriv.federation.modes import Budget
 from fedpriv.federation.plan import Plan
 from fedpriv.federation.settings import Settings
-from fedpriv.mechanisms.clippers import Fixed
+from fedpriv.mechanisms import tiers
+
+LOCAL_LR = 0.1
+_TYPICAL_UPDATE_NORM = 0.2
 
 
 def make_plan(settings: Settings, layout: Layout, population: int, examples: int) -> Plan:
     """Planning a plan's own settings again changes nothing. `examples` is the count over all clients."""
     plan = Plan(_sized(settings, population, examples), layout)
-    _check(plan)
-    plan = Plan(plan.settings.changed(_budgets(plan)), layout)
-    plan = Plan(plan.settings.filled(_rates(plan)), layout)
-    _ = plan.summation  # building the parts runs their own checks
+    compatibility.check(plan)
+    for choices in (_turn_cap, _noise_shape, _given_noise, _tier_noise, _calibrated_noise, _rates):
+        if changes := choices(plan):
+            plan = _with(plan, changes)
+    _ = plan.summation, plan.accounts, plan.sampler  # building the parts runs their own checks
     return plan
+
+
+def _with(plan: Plan, changes: Mapping[str, Any]) -> Plan:
+    return Plan(plan.settings.changed(changes), plan.layout)
 
 
 def _sized(settings: Settings, population: int, examples: int) -> Settings:
@@ -30,112 +42,129 @@ def _sized(settings: Settings, population: int, examples: int) -> Settings:
     lost = settings.faults.dropout
     defaults: dict[str, Any] = {
         "cohort": cohort,
+        "privacy.accountant": settings.accountant,
         "secagg.dropout": round(min(max(0.1, lost + 3 * math.sqrt(lost * (1 - lost) / cohort)), 0.9), 3),
     }
-    for budget, units in ((settings.user_budget, population), (settings.record_budget, examples)):
-        if budget is not None:
-            defaults[f"{budget.key}.delta"] = accountant.checked_delta(
-                f"{budget.key}.delta", budget.delta, units
-            )
+    # Rounded to one digit, so that the settings do not give away the number of records.
+    typical = settings.dpsgd.client_size or float(f"{examples / population:.1g}")
+    for budget, units in (
+        (settings.user_budget, population),
+        (settings.record_budget, round(typical * population)),
+    ):
+        if budget is not None and settings.accountant != "pure":
+            key = f"{budget.key}.delta"
+            defaults[key] = accountant.checked_delta(key, budget.delta, units)
     if settings.record_budget:
-        typical = examples / population
         rate = settings.dpsgd.sample_rate or min(1.0, settings.train.batch_size / typical)
         defaults["dpsgd.sample_rate"] = rate
         defaults["dpsgd.steps"] = settings.train.epochs * max(1, round(1 / rate))
         defaults["dpsgd.expected_batch"] = rate * typical
-    return settings.changed({"client": population}).filled(defaults)
+    loosest = {"privacy.epsilon": max(settings.tiers.epsilons)} if settings.tiers.epsilons else {}
+    return settings.changed({"client": population, **loosest}).filled(defaults)
 
 
-def _check(plan: Plan) -> None:
-    settings, unit = plan.settings, plan.settings.privacy.unit
-    settings.sampler.check(plan.schedule)
-    require(
-        unit is None or settings.clip.norm is not None,
-        f"Without a clip no noise can hide a {unit}: use clip=fixed, with a number for clip.norm.",
-    )
-    require(
-        unit != "record" or isinstance(settings.clip, Fixed),
-        f"clip={settings.name('clip')} acts on whole updates, and privacy=local_dpsgd clips each example: "
-        "use clip=fixed.",
-    )
-    require(
-        unit == "user" or not settings.dpsgd.given,
-        "dpsgd.epsilon and dpsgd.noise_multiplier add DP-SGD beneath user-level DP. For DP-SGD alone, use "
-        "privacy=local_dpsgd with privacy.epsilon.",
-    )
-    require(
-        plan.participation_cap is None or _can_cap(plan),
-        "privacy.max_participations does not fit a secret sample, which charges everyone every round: "
-        "remove it, or set privacy.amplification=false.",
-    )
+def _budgets(plan: Plan) -> dict[str, Budget]:
+    """By account."""
+    found = {plan.tiers[0].account: plan.settings.user_budget, "record": plan.settings.record_budget}
+    return {name: budget for name, budget in found.items() if budget is not None}
 
 
-def _can_cap(plan: Plan) -> bool:
-    earned = plan.secret_sample
-    return earned is None or (earned.allows_cap and plan.settings.record_budget is not None)
+def _capped(plan: Plan, account: str) -> bool:
+    """Whether the cap on turns limits what this account is charged."""
+    return compatibility.can_cap(plan) if account == "record" else plan.secret_sample is None
 
 
-def _budgets(plan: Plan) -> dict[str, Any]:
-    """The noise multipliers, and the cap on participations that keeps every client within every budget."""
-    settings, rounds, method = plan.settings, plan.schedule.rounds, plan.settings.privacy.accountant
+def _turn_cap(plan: Plan) -> dict[str, Any]:
+    """Noise can be calibrated only for a known number of turns. By default they are shared evenly."""
+    if plan.participation_cap is not None:
+        return {"privacy.max_participations": min(plan.participation_cap, plan.schedule.rounds)}
+    needed = [
+        budget.noise_multiplier is None or plan.settings.noise.needs_turn_cap
+        for account, budget in _budgets(plan).items()
+        if _capped(plan, account)
+    ]
+    return {"privacy.max_participations": plan.schedule.fair_share} if any(needed) else {}
 
-    def user_event(noise_multiplier: float) -> Event:
-        event = plan.placement(noise_multiplier).event
-        assert event is not None
-        return plan.sampled(event)
 
-    # Each budget, what one charge to it is, and whether a client pays only when it takes part.
-    spending: list[tuple[Budget, Callable[[float], Event], bool]] = []
-    if settings.user_budget:
-        spending.append((settings.user_budget, user_event, plan.secret_sample is None))
-    if settings.record_budget:
-        spending.append((settings.record_budget, lambda z: plan.dpsgd_with(z).event, _can_cap(plan)))
+def _noise_shape(plan: Plan) -> dict[str, Any]:
+    return plan.settings.noise.filled(plan.site) if plan.settings.user_budget else {}
 
-    cap = plan.participation_cap and min(plan.participation_cap, rounds)
-    if cap is None and any(by_turn and budget.noise_multiplier is None for budget, _, by_turn in spending):
-        cap = plan.schedule.fair_share
-    for budget, event, by_turn in spending:
-        if budget.noise_multiplier is not None:
-            turns = _affordable(budget, event(budget.noise_multiplier), method, (by_turn and cap) or rounds)
-            cap = turns if by_turn else cap
-    changes: dict[str, Any] = {"privacy.max_participations": cap}
-    for budget, event, by_turn in spending:
+
+def _by_turn(plan: Plan, account: str) -> bool:
+    return _capped(plan, account) and (account == "record" or not plan.settings.noise.needs_turn_cap)
+
+
+def _count(plan: Plan, account: str) -> int:
+    """The rounds or turns that an account can be charged for."""
+    return (_by_turn(plan, account) and plan.participation_cap) or plan.schedule.rounds
+
+
+def _given_noise(plan: Plan) -> dict[str, Any]:
+    """Where the noise is given, the cap on turns that keeps each client within each budget."""
+    method, caps = plan.settings.accountant, []
+    for account, budget in _budgets(plan).items():
         if budget.noise_multiplier is None:
-            changes[f"{budget.key}.noise_multiplier"] = _calibrated(
-                budget, event, method, (by_turn and cap) or rounds
+            continue
+        delta, most = plan.delta(budget), _count(plan, account)
+        once = accountant.epsilon([plan.first(account, 1)], delta, method)
+        require(
+            once <= (budget.epsilon or math.inf) and math.isfinite(once),
+            f"One round at {budget.key}.noise_multiplier={budget.noise_multiplier} costs ε = {once:.3g}, more than "
+            f"{budget.key}.epsilon={budget.epsilon}: raise either, or set {budget.key}.epsilon=null for no cap.",
+        )
+        if _by_turn(plan, account):
+            first = functools.partial(plan.first, account)
+            caps.append(
+                accountant.affordable(first, budget.epsilon, delta, method, most) if budget.epsilon else most
             )
-    return changes
+    return {"privacy.max_participations": min(caps)} if caps else {}
 
 
-def _calibrated(budget: Budget, event: Callable[[float], Event], method: str, count: int) -> float:
-    assert budget.epsilon is not None and budget.delta is not None
-    return accountant.calibrate(
-        lambda z: Repeated(count, event(z)), budget.epsilon, budget.delta, method, budget.key
+def _noise_for(plan: Plan, account: str, budget: Budget, epsilon: float) -> float:
+    def whole_run(noise_multiplier: float) -> Event:
+        return _with(plan, {f"{budget.key}.noise_multiplier": noise_multiplier}).first(
+            account, _count(plan, account)
+        )
+
+    return accountant.calibrate(whole_run, epsilon, plan.delta(budget), plan.settings.accountant, budget.key)
+
+
+def _tier_noise(plan: Plan) -> dict[str, Any]:
+    given, budget = plan.settings.tiers, plan.settings.privacy
+    if not given.epsilons or given.factors:
+        return {}
+    if given.by == "clip":
+        noise, factors = tiers.by_clip(functools.partial(_noise_for, plan, "user:0", budget), given.epsilons)
+        return {"privacy.noise_multiplier": noise, "tiers.factors": factors}
+    sizes = np.bincount(plan.membership)
+    noise, rates = tiers.by_rate(
+        given.epsilons, sizes, plan.schedule, plan.delta(budget), plan.settings.accountant
     )
+    # The denominator is the cohort that these rates give.
+    return {"privacy.noise_multiplier": noise, "tiers.factors": rates, "cohort": max(1, round(sizes @ rates))}
 
 
-def _affordable(budget: Budget, event: Event, method: str, most: int) -> int:
-    assert budget.delta is not None
-    once = accountant.epsilon([event], budget.delta, method)
-    require(
-        once <= (budget.epsilon or math.inf) and math.isfinite(once),
-        f"One round at {budget.key}.noise_multiplier={budget.noise_multiplier} costs ε = {once:.3g}, more than "
-        f"{budget.key}.epsilon={budget.epsilon}: raise either, or set {budget.key}.epsilon=null for no cap.",
-    )
-    return (
-        most
-        if budget.epsilon is None
-        else accountant.affordable(event, budget.epsilon, budget.delta, method, most)
-    )
+def _calibrated_noise(plan: Plan) -> dict[str, Any]:
+    return {
+        f"{budget.key}.noise_multiplier": _noise_for(plan, account, budget, budget.epsilon)
+        for account, budget in _budgets(plan).items()
+        if budget.noise_multiplier is None and budget.epsilon is not None
+    }
 
 
 def _rates(plan: Plan) -> dict[str, Any]:
     """Learning rates that suit the noise. They depend on public settings alone."""
-    schedule, dpsgd = plan.schedule, plan.dpsgd
-    cohort = schedule.expected_cohort
-    local_rate = plan.settings.train.lr or 0.1
-    drift = plan.mechanism.placement.sum_noise_std(cohort) / cohort * math.sqrt(schedule.rounds)
+    settings, schedule, dpsgd, process = plan.settings, plan.schedule, plan.dpsgd, plan.placement.process
+    cohort, local_rate = schedule.expected_cohort, settings.train.lr or LOCAL_LR
+    drift = (
+        process.drift if process else plan.placement.sum_noise_std(cohort) * math.sqrt(schedule.rounds)
+    ) / cohort
+    if plan.norm_order == 1:
+        drift *= math.sqrt(plan.site.dimension)  # an L1 clip norm is about this much larger than an L2 one
     if dpsgd and not drift:
         step_noise = local_rate * dpsgd.clip_norm * dpsgd.noise_multiplier / dpsgd.expected_batch
-        drift = step_noise * math.sqrt(dpsgd.steps * schedule.rounds / cohort) / 0.2
-    return {"train.lr": local_rate, "server.lr": float(f"{plan.settings.server.default_lr(drift):.3g}")}
+        drift = step_noise * math.sqrt(dpsgd.steps * schedule.rounds / cohort) / _TYPICAL_UPDATE_NORM
+    return {
+        "train.lr": local_rate,
+        "server.lr": settings.server.lr or float(f"{settings.server.default_lr(drift):.3g}"),
+    }

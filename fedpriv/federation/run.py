@@ -13,11 +13,12 @@ from fedpriv.core.errors import FedprivError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.federation import folder as files
-from fedpriv.federation import outputs
+from fedpriv.federation import hidden_state, outputs
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.client import ClientJob
 from fedpriv.federation.coordinator import Coordinator
 from fedpriv.federation.folder import Destination, RunFolder
+from fedpriv.federation.guide import PublicGuide
 from fedpriv.federation.messages import Transport
 from fedpriv.federation.planner import make_plan
 from fedpriv.federation.settings import Settings
@@ -32,7 +33,9 @@ class Run:
 
     def __init__(self, settings: Settings, workload: Workload, destination: Destination) -> None:
         clients = workload.data.clients
+        settings = settings.filled({"train.lr": getattr(workload.model, "local_lr", None)})
         self.plan = make_plan(settings, Layout.of(workload.model), clients.population, clients.examples)
+        hidden_state.check(self.plan, workload)
         self.workload, self.destination = workload, destination
         self.folder = RunFolder(destination.path)
         self.summary: dict[str, Any] = {}
@@ -44,6 +47,8 @@ class Run:
     @classmethod
     def from_values(cls, values: Mapping[str, Any], destination: Destination) -> "Run":
         """With the data and the model that composed settings name."""
+        path = destination.path
+        require("pate" not in values, f"{path} is a PATE run: continue it with `fedpriv pate resume={path}`.")
         settings = with_public_seed(Settings(values))
         return cls(settings, load_workload(settings), destination)
 
@@ -51,7 +56,13 @@ class Run:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             self.ledger = stack.enter_context(self._reopen() if self.destination.resume else self._create())
-            self._coordinator = Coordinator(self.plan, self.ledger, self._secret, self.workload.score)
+            self._coordinator = Coordinator(
+                self.plan,
+                self.ledger,
+                self._secret,
+                self.workload.score,
+                PublicGuide(self.plan, self.workload),
+            )
             self._refresh_files()
             self._stack = stack.pop_all()
         self.is_open = True

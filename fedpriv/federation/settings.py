@@ -11,7 +11,9 @@ from fedpriv.core.parts import parse
 from fedpriv.data import PARTITIONS, SOURCES
 from fedpriv.data.base import Partition, Source
 from fedpriv.federation.modes import MODES, Budget
-from fedpriv.mechanisms import CLIPS, CODECS, NOISES, SAMPLERS
+from fedpriv.mechanisms import CLIPS, NOISES, SAMPLERS, SPENDINGS
+from fedpriv.mechanisms.codecs import CODECS
+from fedpriv.mechanisms.tiers import Tiers
 from fedpriv.models import ModelSpec, model_from_config
 from fedpriv.secagg import AGGREGATIONS
 from fedpriv.training.server import OPTIMISERS
@@ -35,11 +37,13 @@ class Scalars:
     loss: str | None
     metrics: tuple[str, ...]
     tensorboard: bool
+    weight_cap: int | None
 
     def __post_init__(self) -> None:
         between("client", self.client, 1, MAX_CLIENTS)
         between("cohort", self.cohort, 1, MAX_CLIENTS)
         between("rounds", self.rounds, 1, MAX_ROUNDS)
+        between("weight_cap", self.weight_cap, 1)
         between("seed", self.seed, 0, 2**63)
         between("public_seed", self.public_seed, 0, 2**63)
 
@@ -52,6 +56,7 @@ class DpSgdSettings(Budget):
     sample_rate: float | None
     steps: int | None
     expected_batch: float | None
+    client_size: float | None = None
 
     key = "dpsgd"
 
@@ -60,6 +65,7 @@ class DpSgdSettings(Budget):
         between("dpsgd.clip_norm", self.clip_norm, 1e-9, 1e9)
         between("dpsgd.sample_rate", self.sample_rate, 1e-9, 1)
         between("dpsgd.steps", self.steps, 1, MAX_ROUNDS)
+        positive("dpsgd.client_size", self.client_size)
         positive("dpsgd.expected_batch", self.expected_batch)
 
 
@@ -69,6 +75,14 @@ class Faults:
 
     def __post_init__(self) -> None:
         fraction("faults.dropout", self.dropout, zero=True)
+
+
+@dataclass(frozen=True)
+class HiddenState:
+    feature_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        positive("hidden_state.feature_norm", self.feature_norm)
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,9 @@ class Settings:
         self.codec = CODECS.build(values.get("codec"))
         self.clip = CLIPS.build(values.get("clip"))
         self.noise = NOISES.build(values.get("noise"))
+        self.spending = SPENDINGS.build(values.get("spending"))
+        self.tiers = parse(Tiers, values.get("tiers"), "tiers")
+        self.hidden_state = parse(HiddenState, values.get("hidden_state"), "hidden_state")
         self.secagg = AGGREGATIONS.build(values.get("secagg"))
         self.train = parse(LocalTraining, values.get("train"), "train")
         self.server = OPTIMISERS.build(values.get("server"))
@@ -126,6 +143,11 @@ class Settings:
         if self.privacy.unit == "record":
             return self.privacy
         return self.dpsgd if self.dpsgd.given else None
+
+    @property
+    def accountant(self) -> str:
+        needs_delta = self.privacy.delta is not None or self.record_budget is not None
+        return self.privacy.accountant or self.noise.default_accountant(needs_delta)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """A copy with these dotted keys set."""

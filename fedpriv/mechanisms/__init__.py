@@ -6,9 +6,9 @@ from fedpriv.core.parts import Registry
 
 if TYPE_CHECKING:
     from fedpriv.mechanisms.clippers import ClipRule
-    from fedpriv.mechanisms.codecs import Codec
-    from fedpriv.mechanisms.noise import IntegerNoise, RealNoise
+    from fedpriv.mechanisms.noise import Noise
     from fedpriv.mechanisms.samplers import Sampler
+    from fedpriv.mechanisms.spending import Even
 
 SAMPLERS: "Registry[Sampler]" = Registry(
     "sampler",
@@ -18,8 +18,6 @@ SAMPLERS: "Registry[Sampler]" = Registry(
         "min_separation": "fedpriv.mechanisms.samplers:MinSeparation",
     },
 )
-
-CODECS: "Registry[Codec]" = Registry("codec", {"none": "fedpriv.mechanisms.codecs:Identity"})
 
 CLIPS: "Registry[ClipRule]" = Registry(
     "clip",
@@ -31,11 +29,22 @@ CLIPS: "Registry[ClipRule]" = Registry(
     },
 )
 
-NOISES: "Registry[RealNoise | IntegerNoise]" = Registry(
+NOISES: "Registry[Noise]" = Registry(
     "noise",
     {
         "gaussian": "fedpriv.mechanisms.noise:GaussianNoise",
+        "laplace": "fedpriv.mechanisms.noise:LaplaceNoise",
+        "blt": "fedpriv.mechanisms.correlated:Blt",
         "skellam": "fedpriv.mechanisms.noise:SkellamNoise",
         "discrete_gaussian": "fedpriv.mechanisms.noise:DiscreteGaussianNoise",
+    },
+)
+
+SPENDINGS: "Registry[Even]" = Registry(
+    "spending",
+    {
+        "even": "fedpriv.mechanisms.spending:Even",
+        "schedule": "fedpriv.mechanisms.spending:Scheduled",
+        "adaptive": "fedpriv.mechanisms.spending:Adaptive",
     },
 )

@@ -14,26 +14,10 @@ from torch import Tensor
 
 from fedpriv.core.checks import between, fraction, positive, require
 from fedpriv.core.vectors import Layout, Updates
+from fedpriv.mechanisms.bounded import Bounded, chunks
 
 NORM_RANGE = (1e-9, 1e9)  # squares of smaller or larger numbers are not safe in float32
-_MARGIN = 1 - 2e-5  # covers float32 error in the norms and in the scaling
-
-
-@dataclass(frozen=True)
-class Bounded:
-    """A block's clipped vectors, built only as far as they are asked for."""
-
-    updates: Updates
-    scales: Tensor
-    extra: Tensor
-    """[K, 0], or [K, 1] with the clip bit."""
-
-    def total(self) -> Tensor:
-        return torch.cat([self.updates.weighted_sum(self.scales), self.extra.sum(0)])
-
-    def rows(self, clients: slice) -> tuple[Tensor, Tensor]:
-        """The two parts of these clients' vectors, apart, since joining them copies every number."""
-        return self.updates.rows(self.scales, clients), self.extra[clients].clone()
+MARGIN = 1 - 2e-5  # covers float32 error in the norms and in the scaling
 
 
 class Clipper(Protocol):
@@ -66,7 +50,7 @@ class ClipRule(Protocol):
 
 def _scales(squared_norms: Tensor, limit: Tensor | float) -> Tensor:
     """What takes a vector of each norm into the unit ball, with `limit` mapped to 1."""
-    return _MARGIN / squared_norms.sqrt().clamp(min=limit)
+    return MARGIN / squared_norms.sqrt().clamp(min=limit)
 
 
 def _no_extra(scales: Tensor) -> Tensor:
@@ -92,10 +76,42 @@ class Fixed:
             scales = torch.ones_like(squared, dtype=torch.float32)
         else:
             scales = _scales(squared.sum(1, keepdim=True), norm).float().expand_as(squared)
-        return Bounded(updates, scales, _no_extra(scales))
+        return Bounded(updates, scales, _no_extra(scales), math.inf if norm is None else 1.0)
 
     def unbound(self, mean: Tensor, norm: float | None, number: int) -> tuple[Tensor, float | None]:
         return mean * (norm or 1.0), norm
+
+
+@dataclass(frozen=True)
+class L1:
+    """Clips the sum of absolute values, for the Laplace mechanism. That bounds the L2 norm too."""
+
+    norm: float
+    extra = 0
+
+    def clipper(self, layout: Layout, expected_cohort: int, sum_noise_std: float) -> Clipper:
+        return L1Clipper(self.norm, layout.dimension)
+
+
+@dataclass(frozen=True)
+class L1Clipper:
+    norm: float
+    dimension: int
+    extra = 0
+
+    def bound(self, updates: Updates, norm: float | None) -> Bounded:
+        ones = torch.ones_like(updates.squared_norms(), dtype=torch.float32)
+        lengths = [
+            updates.rows(ones, some).abs_().sum(1, dtype=torch.float64)
+            for some in chunks(len(ones), self.dimension)
+        ]
+        scales = (
+            _scales(torch.cat(lengths)[:, None].square(), self.norm).nan_to_num(0.0).float().expand_as(ones)
+        )
+        return Bounded(updates, scales, _no_extra(scales))
+
+    def unbound(self, mean: Tensor, norm: float | None, number: int) -> tuple[Tensor, float | None]:
+        return mean * self.norm, norm
 
 
 @dataclass(frozen=True)
@@ -187,7 +203,7 @@ class QuantileClipper:
         squared = per_tensor.sum(1, keepdim=True)
         scales = (_scales(squared, norm) * self.update_size).float().expand_as(per_tensor)
         # An empty or broken client says nothing about the norms, so it abstains.
-        bits = torch.where(squared <= norm**2, 1.0, -1.0) * (squared > 0) * (self.bit_size * _MARGIN)
+        bits = torch.where(squared <= norm**2, 1.0, -1.0) * (squared > 0) * (self.bit_size * MARGIN)
         return Bounded(updates, scales, bits)
 
     def unbound(self, mean: Tensor, norm: float | None, number: int) -> tuple[Tensor, float | None]:

@@ -11,9 +11,9 @@ from scipy import fft
 
 from fedpriv.accounting.events import Event
 from fedpriv.core.modular import signed
-from fedpriv.mechanisms.clippers import Bounded
+from fedpriv.mechanisms.bounded import Bounded, chunks
 from fedpriv.mechanisms.noise import IntegerNoise, Shares
-from fedpriv.mechanisms.placements import Sent, Streams, chunks
+from fedpriv.mechanisms.placements import Sent, Streams
 
 _WRAP_STDS = 4.0  # a wrap after the noise costs accuracy only
 _LARGEST_SHARE_STD = 2.0**12  # keeps floating-point error in the integer samplers negligible
@@ -54,7 +54,7 @@ class Distributed:
     cohort: int
     honest: int
 
-    at_clients = True
+    process = None
 
     @cached_property
     def length(self) -> int:
@@ -74,7 +74,7 @@ class Distributed:
         return Shares(std, self.honest, self.length, rounded_norm(self.scale, self.length))
 
     @property
-    def event(self) -> Event | None:
+    def client_event(self) -> Event | None:
         return self.noise.sum_event(self.shares)
 
     @property
@@ -107,9 +107,9 @@ class Distributed:
                 integers[index] = round_within(rotated[index], self.shares.l2_sensitivity, rounding) + share
             yield Sent(clients[chunk], integers.sum(0) if summed else integers, event)
 
-    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
         rotated = signed(total, self.bits) / self.scale
-        return fft.idct(rotated, norm="ortho")[: self.dimension] * self._signs(streams), None
+        return fft.idct(rotated, norm="ortho")[: self.dimension] * self._signs(streams)
 
     def _signs(self, streams: Streams) -> np.ndarray:
         return streams.public.child("rotation").generator().choice([-1.0, 1.0], self.dimension)

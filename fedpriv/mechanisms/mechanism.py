@@ -1,7 +1,7 @@
 """The mechanism: fixed slots in a fixed order, with a client half and a server half."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,24 @@ from fedpriv.accounting.events import Event
 from fedpriv.core.modular import reduced, signed
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.clippers import NORM_RANGE, Clipper
-from fedpriv.mechanisms.codecs import Codec
+from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide
 from fedpriv.mechanisms.placements import Placement, Sent, Streams
+from fedpriv.mechanisms.spending import State
 
-State = Mapping[str, np.ndarray]
-"""Carried from round to round, stored in the checkpoint, and sent to clients: it holds nothing secret."""
+__all__ = ["Influence", "Mechanism", "Release", "State", "shared"]
+
+
+def shared(state: State) -> State:
+    """The part of a mechanism's state that clients are sent. Keys under `server.` may be secret."""
+    return {name: value for name, value in state.items() if not name.startswith("server.")}
+
+
+@dataclass(frozen=True)
+class Influence:
+    """How much each client of a block may count, from 0 to 1, where clients are not all alike."""
+
+    weights: np.ndarray | None = None
+    limits: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -35,9 +48,14 @@ class Mechanism:
     clipper: Clipper
     placement: Placement
     expected_cohort: int
+    norm_order: int = 2
 
     def initial_state(self) -> State:
-        return _state(self.clipper.norm)
+        """What is carried from round to round and stored in the checkpoint. The server's own keys come later."""
+        return {**_state(self.clipper.norm), **self.codec.initial_state(self.layout)}
+
+    def prepare(self, state: State, streams: Streams, guide: Guide) -> State:
+        return {**state, **self.codec.prepare(Frame(self.layout, state, streams.public), guide)}
 
     def clip_norm(self, state: State) -> float | None:
         """Kept in range, since on a device `state` comes from the server."""
@@ -47,11 +65,22 @@ class Mechanism:
         return min(norm, NORM_RANGE[1]) if norm > NORM_RANGE[0] else NORM_RANGE[0]
 
     def send(
-        self, updates: Updates, clients: np.ndarray, state: State, streams: Streams, summed: bool
+        self,
+        updates: Updates,
+        clients: np.ndarray,
+        state: State,
+        streams: Streams,
+        summed: bool,
+        influence: Influence | None = None,
     ) -> Iterator[Sent]:
         """The client half: updates → the bounded vectors that leave the clients, or just their sums."""
-        coded = self.codec.encode(updates, self.layout, streams.public)
-        return self.placement.send(self.clipper.bound(coded, self.clip_norm(state)), clients, streams, summed)
+        coded = self.codec.encode(updates, Frame(self.layout, state, streams.public))
+        bounded = self.clipper.bound(coded, self.clip_norm(state))
+        if influence and influence.limits is not None:
+            bounded = bounded.limited(torch.from_numpy(influence.limits))
+        if influence and influence.weights is not None:
+            bounded = bounded.weighted(torch.from_numpy(influence.weights))
+        return self.placement.send(bounded, clients, streams, summed)
 
     def admit(self, total: np.ndarray, count: int) -> np.ndarray | None:
         """The sum that `count` clients sent in the clear, shrunk to what honest clients could have sent.
@@ -61,7 +90,8 @@ class Mechanism:
             return None
         values = (total if bits is None else signed(total, bits)).astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            norm = math.sqrt(np.einsum("i,i", values, values))
+            by_l1 = self.norm_order == 1 and self.placement.client_event is None
+            norm = float(np.abs(values).sum()) if by_l1 else math.sqrt(np.einsum("i,i", values, values))
         limit = math.inf if self.clipper.norm is None else count * self.placement.sent_norm
         if not norm < torch.finfo(torch.float32).max:
             return None
@@ -70,12 +100,24 @@ class Mechanism:
         values *= limit / norm
         return values if bits is None else reduced(values.astype(np.int64), bits)
 
+    def noisy_sum(
+        self, total: np.ndarray, state: State, number: int, streams: Streams
+    ) -> tuple[np.ndarray, State, Event | None]:
+        """All that is released of a round, changes to the state, and the noise that the server drew."""
+        summed, process = self.placement.read(total, streams), self.placement.process
+        return (
+            (summed, {}, None)
+            if process is None
+            else process.add(summed, number, state, streams.secret.child("noise"))
+        )
+
     def release(self, total: np.ndarray, state: State, number: int, streams: Streams) -> Release:
         """The server half. It divides by the public cohort size, never by the number who answered."""
-        noisy, event = self.placement.release(total, streams)
+        noisy, of_noise, event = self.noisy_sum(total, state, number, streams)
         mean = torch.from_numpy(noisy / self.expected_cohort).float()
         coded, norm = self.clipper.unbound(mean, self.clip_norm(state), number)
-        return Release(self.codec.decode(coded, self.layout, streams.public), _state(norm), event)
+        estimate, of_codec = self.codec.decode(coded, Frame(self.layout, state, streams.public))
+        return Release(estimate, {**state, **of_noise, **of_codec, **_state(norm)}, event)
 
 
 def _state(clip_norm: float | None) -> State:

@@ -5,24 +5,95 @@ The samplers work in floating point, so they only approximate the distributions 
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedpriv.accounting import events
 from fedpriv.accounting.events import Event
+from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
+from fedpriv.mechanisms.processes import Independent, Process
+from fedpriv.mechanisms.samplers import Sampler, Schedule
+from fedpriv.mechanisms.spending import Even
 
 
-@runtime_checkable
-class RealNoise(Protocol):
-    """Added by one party: the server, or a client to its own vector."""
+@dataclass(frozen=True)
+class Setting:
+    """The parts of a run that noise may depend on."""
 
-    def event(self, std: float, sensitivity: float) -> Event: ...
+    schedule: Schedule
+    sampler: Sampler
+    turn_cap: int | None
+    spending: Even
+    adaptive_clip: bool
+
+
+class Noise:
+    """A part of the `noise` group."""
+
+    norm_order: ClassVar[int] = 2
+    """The norm in which updates must be clipped."""
+    needs_turn_cap: ClassVar[bool] = False
+
+    def default_accountant(self, needs_delta: bool) -> str:
+        return "rdp"
+
+    def filled(self, setting: Setting) -> dict[str, Any]:
+        """Values for its own null keys."""
+        return {}
+
+    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+        """This noise as the server adds it."""
+        raise InputError("This `noise` is shared among clients: use privacy=distributed, or noise=gaussian.")
+
+
+class RealNoise(Noise):
+    """Drawn afresh by one party: the server, or a client for its own vector."""
+
+    spread: ClassVar[float] = 1.0
+    """The std at scale 1."""
+
+    def event(self, scale: float, sensitivity: float) -> Event:
+        raise NotImplementedError
 
     def draw(
-        self, size: int, std: float, sensitivity: float, stream: SecretStream
-    ) -> tuple[np.ndarray, Event]: ...
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        raise NotImplementedError
+
+    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+        return Independent(self, noise_multiplier, sensitivity, setting.spending, setting.schedule.rounds)
+
+
+@dataclass(frozen=True)
+class GaussianNoise(RealNoise):
+    def event(self, scale: float, sensitivity: float) -> Event:
+        return events.Gaussian(scale / sensitivity)
+
+    def draw(
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        return stream.generator().normal(0.0, scale, size), self.event(scale, sensitivity)
+
+
+@dataclass(frozen=True)
+class LaplaceNoise(RealNoise):
+    """Pure ε-DP for vectors clipped in L1 (Dwork et al. 2006). The multiplier is the Laplace scale."""
+
+    norm_order = 1
+    spread = math.sqrt(2)
+
+    def default_accountant(self, needs_delta: bool) -> str:
+        return "pld" if needs_delta else "pure"
+
+    def event(self, scale: float, sensitivity: float) -> Event:
+        return events.Laplace(scale / sensitivity)
+
+    def draw(
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        return stream.generator().laplace(0.0, scale, size), self.event(scale, sensitivity)
 
 
 @dataclass(frozen=True)
@@ -37,26 +108,16 @@ class Shares:
     l2_sensitivity: float
 
 
-@runtime_checkable
-class IntegerNoise(Protocol):
-    def sum_event(self, shares: Shares) -> Event: ...
+class IntegerNoise(Noise):
+    def sum_event(self, shares: Shares) -> Event:
+        raise NotImplementedError
 
-    def draw_share(self, shares: Shares, generator: np.random.Generator) -> tuple[np.ndarray, Event]: ...
-
-
-@dataclass(frozen=True)
-class GaussianNoise:
-    def event(self, std: float, sensitivity: float) -> Event:
-        return events.Gaussian(std / sensitivity)
-
-    def draw(
-        self, size: int, std: float, sensitivity: float, stream: SecretStream
-    ) -> tuple[np.ndarray, Event]:
-        return stream.generator().normal(0.0, std, size), self.event(std, sensitivity)
+    def draw_share(self, shares: Shares, generator: np.random.Generator) -> tuple[np.ndarray, Event]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class SkellamNoise:
+class SkellamNoise(IntegerNoise):
     """The difference of two Poisson draws. Shares add up to a Skellam variable exactly."""
 
     def sum_event(self, shares: Shares) -> Event:
@@ -69,7 +130,7 @@ class SkellamNoise:
 
 
 @dataclass(frozen=True)
-class DiscreteGaussianNoise:
+class DiscreteGaussianNoise(IntegerNoise):
     """Drawn by rejection from a discrete Laplace distribution (Canonne, Kamath and Steinke 2020)."""
 
     def sum_event(self, shares: Shares) -> Event:

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fedpriv.accounting.events import SENSITIVITY, Event
 from fedpriv.core.randomness import PublicStream, SecretStream
-from fedpriv.mechanisms.clippers import Bounded
+from fedpriv.mechanisms.bounded import Bounded, chunks
 from fedpriv.mechanisms.noise import RealNoise
+from fedpriv.mechanisms.processes import Process
 from fedpriv.mechanisms.wires import Wire
 
-_CHUNK_NUMBERS = 1 << 19  # rows are built a cache-sized chunk at a time
 LOCAL_TAIL = 10.0
-"""A locally noised coordinate is limited to this many standard deviations, which is post-processing."""
+"""A locally noised coordinate is limited to this many times the noise's scale, which is post-processing."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Sent:
 
 class Placement(Protocol):
     @property
-    def event(self) -> Event | None:
-        """What a round will emit, for the budget check that precedes it."""
+    def client_event(self) -> Event | None:
+        """The noise that each client draws."""
 
     @property
-    def at_clients(self) -> bool:
-        """Whether the clients draw the noise."""
+    def process(self) -> Process | None:
+        """The noise that the server draws."""
 
     @property
     def bits(self) -> int | None: ...
@@ -70,13 +70,8 @@ class Placement(Protocol):
         self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool
     ) -> Iterator[Sent]: ...
 
-    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
-        """The noisy sum of the unit vectors, and the noise that the server drew."""
-
-
-def chunks(count: int, length: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_NUMBERS // length)
-    return (slice(start, start + step) for start in range(0, count, step))
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
+        """The sum of the unit vectors, with whatever noise the clients added, as float64."""
 
 
 def _gathered(parts: tuple[Tensor, ...], summed: bool) -> np.ndarray:
@@ -99,32 +94,27 @@ class _Wired:
     def too_coarse(self) -> bool:
         return self.wire.too_coarse(self.length)
 
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
+        return self.wire.read(total)
+
 
 @dataclass(frozen=True)
 class Central(_Wired):
-    """The server adds the noise to the exact sum (McMahan et al. 2018). With `noise=None` nobody does.
+    """The server adds the noise to the exact sum (McMahan et al. 2018). Without a `process` nobody does.
 
     Protects a user, with sensitivity 1 (2 where users are replaced), trusting the server.
     """
 
-    noise: RealNoise | None = None
-    noise_multiplier: float = 0.0
-    adjacency: str = "add_remove"
+    process: Process | None = None
 
-    at_clients = False
-
-    @property
-    def event(self) -> Event | None:
-        if self.noise is None:
-            return None
-        return self.noise.event(self.noise_multiplier, SENSITIVITY[self.adjacency])
+    client_event = None
 
     @property
     def sent_norm(self) -> float:
         return self.wire.scale
 
     def sum_noise_std(self, cohort: int) -> float:
-        return self.noise_multiplier
+        return self.process.std if self.process else 0.0
 
     def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
         if summed and self.bits is None:
@@ -133,15 +123,6 @@ class Central(_Wired):
         for chunk in chunks(len(clients), self.length):
             parts = tuple(self.wire.write(part) for part in bounded.rows(chunk))
             yield Sent(clients[chunk], _gathered(parts, summed), None)
-
-    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
-        exact = self.wire.read(total)
-        if self.noise is None:
-            return exact, None
-        noise, event = self.noise.draw(
-            self.length, self.noise_multiplier, SENSITIVITY[self.adjacency], streams.secret.child("noise")
-        )
-        return exact + noise, event
 
 
 @dataclass(frozen=True)
@@ -154,18 +135,18 @@ class Local(_Wired):
     noise: RealNoise
     noise_multiplier: float
 
-    at_clients = True
+    process = None
 
     @property
-    def event(self) -> Event | None:
+    def client_event(self) -> Event | None:
         return self.noise.event(self.noise_multiplier, SENSITIVITY["replace_one"])
 
     @property
     def sent_norm(self) -> float:
-        return self.wire.scale * (1 + self.noise_multiplier * (math.sqrt(self.length) + LOCAL_TAIL))
+        return self.wire.scale * (1 + self.sum_noise_std(1) * (math.sqrt(self.length) + 2 * LOCAL_TAIL))
 
     def sum_noise_std(self, cohort: int) -> float:
-        return self.noise_multiplier * math.sqrt(cohort)
+        return self.noise.spread * self.noise_multiplier * math.sqrt(cohort)
 
     def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
         limit = 1 + LOCAL_TAIL * self.noise_multiplier
@@ -179,6 +160,3 @@ class Local(_Wired):
                 row += noise
             noisy = torch.from_numpy(rows).clamp_(-limit, limit).float()
             yield Sent(clients[chunk], _gathered((self.wire.write(noisy),), summed), event)
-
-    def release(self, total: np.ndarray, streams: Streams) -> tuple[np.ndarray, Event | None]:
-        return self.wire.read(total), None

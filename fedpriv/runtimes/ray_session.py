@@ -60,13 +60,7 @@ def _start(scratch: Path, stack: contextlib.ExitStack) -> None:
     # unless it finds a cluster file in its home folder.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(scratch), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    # One machine only, and a token, since any local user can reach a loopback port.
-    private = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _token(),
-    }
-    stack.enter_context(_environment(private))
+    stack.enter_context(_environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **_authentication()}))
     import ray
     from ray._private import ray_constants
 
@@ -91,9 +85,15 @@ def _join(address: str, stack: contextlib.ExitStack) -> None:
 
 
 @functools.cache
-def _token() -> str:
-    """One for the life of the process, since Ray reads it once."""
-    return secrets.token_hex(32)
+def _authentication() -> dict[str, str]:
+    """A token, since any local user can reach a loopback port. Ray reads it once, on import: so there is one for
+    the life of the process, and none if the user's own code imported Ray first."""
+    if "ray" in sys.modules:
+        return {}
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    }
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:

@@ -1,5 +1,6 @@
 """What a summation is: a client half and a server half, which talk through any transport."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
@@ -77,6 +78,10 @@ class Aggregation:
         fraction("secagg.dropout", self.dropout, zero=True)
         fraction("secagg.collusion", self.collusion, zero=True)
         positive("secagg.max_norm", self.max_norm)
+
+    def colluders(self, cohort: int) -> int:
+        """Never none: any client knows its own share of the noise, and sees the model."""
+        return max(1, math.floor(self.collusion * cohort + 1e-9))
 
     def summation(self, terms: SumTerms, expected_cohort: int) -> Summation:
         raise NotImplementedError

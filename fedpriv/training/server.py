@@ -31,11 +31,13 @@ class ServerOptimiser:
     schedule: str = "constant"
     warmup: int = 0
     average: float = 0.0
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         positive("server.lr", self.lr)
         fraction("server.momentum", self.momentum, zero=True)
         one_of("server.schedule", self.schedule, SCHEDULES)
+        between("server.weight_decay", self.weight_decay, 0)
         between("server.warmup", self.warmup, 0)
         fraction("server.average", self.average, zero=True)
 
@@ -50,6 +52,8 @@ class ServerOptimiser:
         """The state after round `number` of `rounds`. `state` is left as it was."""
         assert self.lr is not None
         direction, moments = self._direction(state, update)
+        if self.weight_decay:
+            direction = direction.sub(state["weights"], alpha=self.weight_decay)
         rate = self.lr * SCHEDULES[self.schedule]((number - 1) / rounds) * min(1, number / (self.warmup + 1))
         following = {"weights": state["weights"].add(direction, alpha=rate), **moments}
         if self.average:

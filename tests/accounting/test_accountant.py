@@ -35,8 +35,7 @@ def test_a_meaningless_multiplier_is_no_event(value):
 
 
 def test_affordable_is_the_last_count_within_the_cap():
-    step = ev.PoissonSampled(0.1, ev.Gaussian(1.0))
-    count = affordable(step, 4, 1e-5, "rdp", 100)
+    count = affordable(lambda rounds: run_of(1, rounds), 4, 1e-5, "rdp", 100)
     assert epsilon([run_of(1, count)], 1e-5) <= 4 < epsilon([run_of(1, count + 1)], 1e-5)
 
 

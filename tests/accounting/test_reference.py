@@ -4,10 +4,13 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedpriv.accounting import events as ev
 from fedpriv.accounting.accountant import epsilon
+from fedpriv.federation.hidden_state import last_iterate_epsilon
+from fedpriv.mechanisms.correlated import Correlated
 from fedpriv.mechanisms.distributed import rounded_norm
 from fedpriv.mechanisms.noise import DiscreteGaussianNoise, Shares, SkellamNoise
 from tests.support import planned
@@ -52,7 +55,7 @@ def test_what_a_planned_round_charges(tmp_path, name, overrides):
     case = CASES[name]
     noise = f"privacy.noise_multiplier={case['noise_multiplier']}"
     plan = planned(tmp_path, "client=1000", noise, "privacy.epsilon=null", *overrides).plan
-    (charge,), (account,) = plan.charges([]), plan.accounts
+    (charge,), (account,) = plan.charges([], plan.server_event), plan.accounts
     assert account.adjacency == case["adjacency"]
     assert_matches(
         epsilon([ev.Repeated(case["steps"], charge.event)], case["delta"], account.accountant), case
@@ -78,3 +81,30 @@ def test_distributed_noise(name, noise):
     assert sensitivity == pytest.approx(case["l2_sensitivity"])
     event = noise.sum_event(Shares(case["local_std"], case["clients"], case["dim"], sensitivity))
     assert_matches(epsilon([ev.Repeated(case["steps"], event)], case["delta"]), case)
+
+
+@pytest.mark.parametrize("name", ["laplace_100_steps_rdp", "laplace_100_steps_pld"])
+def test_laplace(name):
+    case = CASES[name]
+    run = ev.Repeated(case["steps"], ev.Laplace(case["noise_multiplier"]))
+    assert_matches(epsilon([run], case["delta"], case["accountant"]), case)
+
+
+@pytest.mark.parametrize("name", ["blt_federated_compute_test", "blt_2000_rounds"])
+def test_buffered_linear_toeplitz_noise(name):
+    case = CASES[name]
+    shape = case["steps"], case["min_separation_index_gap"], case["max_participations"]
+    noise = Correlated(
+        case["noise_multiplier"], np.array(case["buf_decay"]), np.array(case["output_scale"]), *shape
+    )
+    rounds = [noise.planned(number, {}) for number in range(1, case["steps"] + 1)]
+    assert_matches(epsilon(rounds, case["delta"], "pld"), case)
+    assert_matches(epsilon([noise.first(case["steps"], lambda event: event)], case["delta"], "pld"), case)
+
+
+def test_last_iterate():
+    case = CASES["hidden_state_strongly_convex"]
+    assert_matches(
+        last_iterate_epsilon(case["noise_multiplier"], case["contraction"], case["steps"], case["delta"]),
+        case,
+    )

@@ -1,13 +1,15 @@
 """What a run reports, against calculations that share no code with it."""
 
+import math
+
 import dp_accounting as dp
 import numpy as np
 import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
 
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.federation.statement import forecast
-from tests.support import simulate
+from fedpriv.federation.statement import forecast, statement
+from tests.support import planned, simulate
 
 NO_CAP = "privacy.epsilon=null"
 
@@ -135,3 +137,54 @@ def test_no_privacy_claims_none(tmp_path):
     run = simulate(tmp_path, "privacy=none")
     assert (run.summary["guarantees"], run.summary["noise_multiplier"]) == ([], None)
     assert run.folder.lines("metrics.jsonl")[-1]["epsilon"] is None
+
+
+def test_a_secret_sample_goes_on_after_everyone_has_had_their_turns(tmp_path):
+    shape = ("client=2", "cohort=1", "rounds=12", "dpsgd.noise_multiplier=3", "privacy.max_participations=1")
+    assert simulate(tmp_path, *shape, "seed=0").summary["rounds"] == 12
+
+
+def test_dp_sgd_settings_do_not_give_away_the_number_of_records(tmp_path):
+    given = ("privacy=local_dpsgd", "privacy.noise_multiplier=3")
+    one, other = (planned(tmp_path, *given, f"data.examples_per_client={size}").plan for size in (40, 41))
+    assert one.dpsgd == other.dpsgd
+    assert "dpsgd.client_size" in " ".join(statement(one, []).warnings)
+    declared = planned(tmp_path, *given, "dpsgd.client_size=80").plan
+    assert declared.dpsgd.sample_rate == 0.25
+    assert "dpsgd.client_size" not in " ".join(statement(declared, []).warnings)
+
+
+@pytest.mark.parametrize("mode", ["central", "local"])
+def test_laplace_noise_gives_pure_epsilon(tmp_path, mode):
+    run = simulate(tmp_path, "noise=laplace", f"privacy={mode}", "rounds=20")
+    z = run.summary["noise_multiplier"]
+    expected = 2 * 2 / z if mode == "local" else 20 * math.log(1 + 0.1 * math.expm1(1 / z))
+    assert 3.99 < printed(run) == pytest.approx(expected)
+    assert {(g["delta"], g["accountant"]) for g in run.summary["guarantees"]} == {(0, "pure")}
+
+
+def test_a_noise_schedule_is_charged_stage_by_stage(tmp_path):
+    run = simulate(tmp_path, "spending=schedule", "spending.stages=2", "spending.ratio=0.5", "rounds=7")
+    z, accountant = run.summary["noise_multiplier"], dp.rdp.RdpAccountant()
+    accountant.compose(dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(z)), 4)
+    assert (
+        3.99
+        < printed(run)
+        == pytest.approx(
+            by_dp_accounting(dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(z / 2)), 3, accountant)
+        )
+    )
+
+
+def test_adaptive_spending_reports_its_cap_and_stays_within_it_at_one_order(tmp_path):
+    run = simulate(tmp_path, "spending=adaptive", "rounds=60", "train.lr=1e-9", "clip=fixed", "seed=0")
+    assert {row["epsilon"] for row in run.folder.lines("metrics.jsonl")} == {4}
+    with Ledger(run.folder.ledger) as ledger:
+        events = ledger.balances["user"].worst_events()
+    accountant = dp.rdp.RdpAccountant([run.plan.accounts[0].filter_order])
+    for each in events:
+        accountant.compose(
+            dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(each.event.event.noise_multiplier)), each.count
+        )
+    assert len(events) > 5
+    assert 3.5 < accountant.get_epsilon(1e-5) <= 4

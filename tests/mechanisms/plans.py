@@ -27,11 +27,11 @@ def streams_of(plan, number=1, seed=0):
     return plan.streams(SecretStream.create(seed), number)
 
 
-def total_of(plan, rows, state, streams):
+def total_of(plan, rows, state, streams, influence=None):
     """The sum that the server gets from clients with these updates, and the events that they emitted."""
     updates = DenseUpdates(torch.as_tensor(rows, dtype=torch.float32).clone(), plan.layout)
     clients = np.arange(len(rows))
-    sent = list(plan.mechanism.send(updates, clients, state, streams, True))
+    sent = list(plan.mechanism.send(updates, clients, state, streams, True, influence))
     summation = OpenSum(plan.summation.terms)
     answer = summation.answer("train", clients, {}, {}, b"", lambda _: ((s.clients, s.values) for s in sent))
     everyone = np.arange(plan.schedule.expected_cohort)

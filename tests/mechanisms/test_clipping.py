@@ -6,6 +6,7 @@ import torch
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.modular import signed
+from fedpriv.core.vectors import DenseUpdates
 from tests.mechanisms.plans import plan_of, release_of, streams_of, total_of
 
 WIDE = ((100_000,),)
@@ -81,3 +82,15 @@ def test_the_largest_cohort_at_the_bound_does_not_wrap(sign, bits):
 def test_too_few_bits_are_refused_in_advance():
     with pytest.raises(InputError, match=r"secagg\.bits=12"):
         plan_of("secagg.bits=12")
+
+
+@pytest.mark.parametrize("overrides", [("secagg=none",), ("secagg=simulated",), ("privacy=local",)])
+def test_a_trainer_that_misreports_its_norms_cannot_break_the_bound(monkeypatch, overrides):
+    plan = plan_of("clip=fixed", *overrides, shapes=((2,),))
+    expected = release_of(plan, [[0.1, 0.0], [0.0, 0.0]]).estimate
+
+    def overflowing(self, matrix, layout):
+        self._pieces, self._norms = (matrix,), torch.zeros(len(matrix), 1, dtype=torch.float64)
+
+    monkeypatch.setattr(DenseUpdates, "__init__", overflowing)
+    torch.testing.assert_close(release_of(plan, [[0.1, 0.0], [3e38, torch.nan]]).estimate, expected)

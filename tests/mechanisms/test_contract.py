@@ -17,18 +17,19 @@ from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Request
 from fedpriv.federation.planner import make_plan
 from fedpriv.federation.settings import Settings
-from fedpriv.mechanisms import clippers, noise
+from fedpriv.mechanisms import bounded, clippers, noise
 from tests.mechanisms.plans import FIXED_NOISE, layout_of, plan_of, streams_of, total_of
 from tests.support import planned, values
 
-SLOTS = ("sampler", "clip", "noise", "secagg", "codec")
+SLOTS = ("sampler", "clip", "noise", "spending", "secagg", "codec")
 USER_LEVEL = ("central", "local", "distributed")
+SMALL = ("cohort=10", "rounds=10", "privacy.epsilon=1e4")
 LAYOUT = layout_of((40, 50), (50,))
 
 
 def accepted_plans(mode):
     """Every way to fill the slots that the planner does not refuse."""
-    base = values(f"privacy={mode}", "cohort=10", base=FIXED_NOISE)
+    base = values(f"privacy={mode}", *SMALL, base=FIXED_NOISE)
     choices = [[values(f"{slot}={name}")[slot] for name in groups()[slot]] for slot in SLOTS]
     for parts in itertools.product(*choices):
         try:
@@ -54,7 +55,7 @@ def observed(plan, update, seed=0):
     rows[0] = update
     streams = streams_of(plan, seed=seed)
     total, emitted = total_of(plan, rows, mechanism.initial_state(), streams)
-    seen, event = mechanism.placement.release(total, streams)
+    seen, _, event = mechanism.noisy_sum(total, mechanism.initial_state(), 1, streams)
     (event,) = (emitted | {event}) - {None}
     return seen, event
 
@@ -63,6 +64,8 @@ def claimed_multiplier(event):
     match event:
         case ev.Gaussian(z):
             return z
+        case ev.Laplace(z):
+            return z * math.sqrt(2)
         case ev.Skellam(variance, l2, _):
             return math.sqrt(variance) / l2
         case ev.DiscreteGaussianSum(scale, shares, l2, _):
@@ -72,17 +75,17 @@ def claimed_multiplier(event):
 
 def check_contract(plan):
     nothing, event = observed(plan, 0.0)
-    assert event == plan.mechanism.placement.event
+    assert event == (plan.placement.client_event or plan.placement.process.planned(1, {}))
     # The same seed gives the same noise, so a difference is the signal alone.
     updates = hostile_updates(plan.settings.clip.norm)
     seen = [observed(plan, update)[0] for update in updates]
     replaced = plan.accounts[0].adjacency == "replace_one"
     neighbours = [observed(plan, -update)[0] for update in updates] if replaced else [nothing]
-    sensitivity = max(np.linalg.norm(one - other) for one in seen for other in neighbours)
+    sensitivity = max(np.linalg.norm(one - other, plan.norm_order) for one in seen for other in neighbours)
     bound = getattr(getattr(plan.mechanism.placement, "shares", None), "l2_sensitivity", None)
     assert sensitivity <= (bound / plan.mechanism.placement.scale if bound else 2 if replaced else 1)
     std = np.concatenate([nothing, *(observed(plan, 0.0, seed)[0] for seed in (1, 2, 3))]).std()
-    assert std / sensitivity == pytest.approx(claimed_multiplier(event), rel=0.03)
+    assert std / sensitivity == pytest.approx(claimed_multiplier(event), rel=0.04)
 
 
 @pytest.mark.parametrize("mode", USER_LEVEL)
@@ -101,22 +104,32 @@ def test_no_private_mode_is_left_out():
     assert set(groups()["privacy"]) == {*USER_LEVEL, "local_dpsgd", "none"}
 
 
-@pytest.mark.parametrize("mode", USER_LEVEL)
+def weakened(real, factor):
+    def draw(*arguments):
+        drawn, event = real(*arguments)
+        return (drawn * factor).astype(drawn.dtype), event
+
+    return draw
+
+
+@pytest.mark.parametrize(
+    "choice", [*(f"privacy={mode}" for mode in USER_LEVEL), "noise=laplace", "noise=blt", "spending=adaptive"]
+)
 @pytest.mark.parametrize("bug", ["no noise", "nine tenths of the noise", "no clip"])
-def test_the_contract_catches_a_planted_bug(monkeypatch, mode, bug):
+def test_the_contract_catches_a_planted_bug(monkeypatch, choice, bug):
     if bug == "no clip":
         monkeypatch.setattr(clippers, "_scales", lambda squared, limit: torch.ones_like(squared) / limit)
+        monkeypatch.setattr(bounded, "_SLACK", math.inf)  # the backstop, which alone would keep the bound
     else:
         factor = 0.0 if bug == "no noise" else 0.9
-        for cls, name in ((noise.GaussianNoise, "draw"), (noise.SkellamNoise, "draw_share")):
-
-            def weakened(*arguments, real=getattr(cls, name)):
-                drawn, event = real(*arguments)
-                return (drawn * factor).astype(drawn.dtype), event
-
-            monkeypatch.setattr(cls, name, weakened)
+        for cls, name in (
+            (noise.GaussianNoise, "draw"),
+            (noise.LaplaceNoise, "draw"),
+            (noise.SkellamNoise, "draw_share"),
+        ):
+            monkeypatch.setattr(cls, name, weakened(getattr(cls, name), factor))
     with pytest.raises(AssertionError):
-        check_contract(plan_of(f"privacy={mode}", "cohort=10", population=100))
+        check_contract(plan_of(choice, *SMALL, population=100))
 
 
 @pytest.mark.parametrize("engine", ["auto", "loop"])

@@ -6,7 +6,7 @@ from scipy import stats
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.mechanisms.distributed import round_within, rounded_norm
-from fedpriv.mechanisms.noise import DiscreteGaussianNoise, GaussianNoise, Shares, SkellamNoise
+from fedpriv.mechanisms.noise import DiscreteGaussianNoise, GaussianNoise, LaplaceNoise, Shares, SkellamNoise
 from tests.mechanisms.plans import plan_of, release_of
 
 STREAM = SecretStream.create(0)
@@ -66,3 +66,14 @@ def test_a_cohort_that_agrees_on_one_coordinate_is_recovered_from_16_bits(noise)
 def test_distributed_dp_refuses_what_it_cannot_analyse(override, remedy):
     with pytest.raises(InputError, match=remedy):
         plan_of("privacy=distributed", override)
+
+
+def test_a_small_cohort_still_allows_for_a_client_who_knows_its_own_share():
+    assert plan_of("privacy=distributed", "secagg.collusion=0", population=3).placement.honest == 2
+    with pytest.raises(InputError, match="no honest client"):
+        plan_of("privacy=distributed", population=1)
+
+
+def test_laplace_noise_is_laplace():
+    drawn, _ = LaplaceNoise().draw(200_000, 3.0, 1.0, STREAM)
+    assert stats.kstest(drawn, stats.laplace(scale=3).cdf).pvalue > 0.01

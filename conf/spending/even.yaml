@@ -1,0 +1,2 @@
+# The same noise in every round.
+name: even

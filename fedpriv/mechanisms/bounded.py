@@ -1,0 +1,57 @@
+"""A block of clients' clipped vectors, built only as far as they are asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedpriv.core.vectors import Updates, squared_row_norms
+
+_CHUNK_NUMBERS = 1 << 19  # rows are built a cache-sized chunk at a time
+_SLACK = 1 + 1e-5
+
+
+def chunks(count: int, length: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_NUMBERS // length)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+@dataclass(frozen=True)
+class Bounded:
+    updates: Updates
+    scales: Tensor
+    extra: Tensor
+    """[K, 0], or [K, 1] with the clip bit."""
+    radius: float = 1.0
+
+    def total(self) -> Tensor:
+        total = self.updates.weighted_sum(self.scales)
+        if not total.sum().isfinite():  # one client's overflow must not take the others with it
+            total = torch.zeros_like(total)
+            for some in chunks(len(self.scales), len(total)):
+                total += self.rows(some)[0].sum(0)
+        return torch.cat([total, self.extra.sum(0)])
+
+    def rows(self, clients: slice) -> tuple[Tensor, Tensor]:
+        """The two parts of these clients' vectors, apart, since joining them copies every number.
+
+        A fast trainer's norms are not measured on these rows, so one that is too long after all becomes zero.
+        """
+        rows = self.updates.rows(self.scales, clients)
+        broken = ~(squared_row_norms(rows) < self.radius**2 * _SLACK)
+        if broken.any():
+            rows[broken] = 0.0
+        return rows, self.extra[clients].clone()
+
+    def weighted(self, weights: Tensor) -> "Bounded":
+        """Each client's vector times its weight, which is at most 1."""
+        column = weights.to(self.scales.device).clamp(0, 1)[:, None]
+        return replace(self, scales=(self.scales * column).float(), extra=self.extra * column)
+
+    def limited(self, limits: Tensor) -> "Bounded":
+        """Each client's vector clipped again, to its own limit."""
+        squared = (self.updates.squared_norms() * self.scales.double().square()).sum(
+            1
+        ) + self.extra.square().sum(1)
+        return self.weighted(limits.to(squared.device) / (_SLACK * squared.sqrt()).clamp(min=1e-30))
