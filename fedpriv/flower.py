@@ -48,9 +48,7 @@ __all__ = ["add_client", "client_app", "make_strategy", "server_app"]
 _Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def make_strategy(
-    model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None, examples: int | None = None
-) -> Strategy:
+def make_strategy(model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None) -> Strategy:
     """A strategy that trains a copy of `model` privately on the nodes. Run it with `.start(grid)`.
 
     Args:
@@ -58,7 +56,6 @@ def make_strategy(
         test: Public examples to score on: a torch data set, or a tuple (x, y).
         *settings: Keys of `fedpriv deploy run`, such as "rounds=20". "client=N", the number of nodes, is needed.
         loss: From outputs and targets to a loss. By default cross-entropy, or squared error for regression.
-        examples: A typical node's number of examples, which DP-SGD needs.
     """
     for text in settings:
         own = key_of(text).partition(".")[0] in ("data", "model", "partition", "loss")
@@ -71,7 +68,7 @@ def make_strategy(
     sample = ArrayClients.from_owners(held_out.x, held_out.y, np.zeros(len(held_out.y), np.int64), 1)
     workload = load_workload(chosen, FederatedData(sample, held_out, task), model, loss and per_example(loss))
     names = [str(client) for client in range(values["client"])]
-    return _Displayed(planning.run_on_devices(chosen, workload, destination, names, examples))
+    return _Displayed(planning.run_on_devices(chosen, workload, destination, names))
 
 
 def add_client(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import require
 from fedpriv.deploy import jobs
 from fedpriv.deploy.bundle import Bundle
 from fedpriv.deploy.federation import Federation
@@ -68,7 +68,6 @@ def _parser() -> argparse.ArgumentParser:
         "--state", type=Path, required=True, metavar="DIR", help="for the policy and the ledger"
     )
     run = add(_run, "submit a run to the server, and follow it", simulation, federation)
-    run.add_argument("--examples", type=int, metavar="N", help="a typical device's examples; DP-SGD needs it")
     for one in (demo, run):
         for flag, job in (
             ("deadline", "for a device to answer"),
@@ -136,11 +135,8 @@ def _run(given: argparse.Namespace) -> int:
     from fedpriv.config.launch import settings_for
 
     federation, patience = Federation(given.folder), jobs.Patience(given.deadline, given.wait)
-    between("--examples", given.examples, 1)
     output = settings_for(given.overrides)[1].path.absolute()
-    job = jobs.Job(
-        given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait, given.examples
-    )
+    job = jobs.Job(given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait)
     jobs.submit(federation, job)
     return jobs.follow(federation, job)
 

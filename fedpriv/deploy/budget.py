@@ -111,16 +111,21 @@ def epsilon(policy: Policy, costs: Mapping[Cost, int]) -> float:
 
 
 def _divergence(event: Event | None, order: int) -> float:
-    if isinstance(event, events.Repeated):
-        return event.count * _divergence(event.event, order)
-    return math.inf if event is None else float(rdp.curve(event)[order])
+    if event is None:
+        return math.inf
+    return sum(count * float(rdp.curve(part)[order]) for part, count in events.counted([event]).items())
 
 
 def _doubled(event: Event | None) -> Event | None:
     """The same noise against twice the sensitivity, or `None` for a kind with no rule here."""
     match event:
-        case events.Gaussian(noise_multiplier):
-            return events.Gaussian(noise_multiplier / 2)
+        case events.Gaussian() | events.Laplace():
+            return dataclasses.replace(event, noise_multiplier=event.noise_multiplier / 2)
+        case events.Concentrated(rho):
+            return events.Concentrated(4 * rho)
+        case events.Together(parts):
+            doubled = tuple(filter(None, map(_doubled, parts)))
+            return events.Together(doubled) if len(doubled) == len(parts) else None
         case events.Skellam(variance, l2, l1):
             return events.Skellam(variance, 2 * l2, 2 * l1)
         case events.DiscreteGaussianSum():

@@ -35,11 +35,9 @@ def planned(federation: Federation, job: jobs.Job) -> tuple[Run, list[Member]]:
     """A new run takes the devices that are enrolled now, and a resumed one keeps those that it began with."""
     enrolled = {member.name: member for member in federation.members()}
     overrides, folder = job.overrides, RunFolder(Path(job.output))
-    typical: float | None = job.examples
     if folder.ledger.exists():
         with Ledger(folder.ledger) as ledger:
-            origin = ledger.run["origin"]
-        names, typical = origin.get("devices"), origin.get("examples")
+            names = ledger.run["origin"].get("devices")
         require(
             bool(names) and set(names) <= enrolled.keys(),
             f"{job.output} is not a run of this federation: resume it where it began.",
@@ -58,7 +56,7 @@ def planned(federation: Federation, job: jobs.Job) -> tuple[Run, list[Member]]:
         ]
     values, destination = planning.deployed_settings(overrides)
     settings = with_public_seed(planning.for_population(values, len(names)))
-    run = planning.run_on_devices(settings, planning.server_workload(settings), destination, names, typical)
+    run = planning.run_on_devices(settings, planning.server_workload(settings), destination, names)
     return run, [enrolled[name] for name in names]
 
 

@@ -102,11 +102,9 @@ class Engagement:
             and all(isinstance(message, bytes) for message in request.personal.values())
         )
         if valid and training:
-            first = plan.mechanism.initial_state()
-            valid = (
-                weights is not None
-                and (weights.shape, weights.dtype) == ((plan.layout.dimension,), np.float32)
-                and all(np.shape(request.state.get(name, [])) == value.shape for name, value in first.items())
+            valid = weights is not None and (weights.shape, weights.dtype) == (
+                (plan.layout.dimension,),
+                np.float32,
             )
         if not valid:
             raise Declined("invalid", "its stage, round, client or weights")

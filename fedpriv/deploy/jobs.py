@@ -35,7 +35,6 @@ class Job:
     """Where it was submitted from: relative paths and the user's own modules start there."""
     deadline: float
     wait: float
-    examples: int | None
     cancelled: bool = False
     status: int | None = None
     """The exit status, once it is over."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import require
 from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
 from fedpriv.deploy.own_data import blank_example
 from fedpriv.federation.folder import Destination
@@ -26,10 +26,11 @@ _SERVER_DATA = "The server's own data, which gives the preprocessing and the sco
 
 @dataclass(frozen=True)
 class Remote:
-    """Clients of whom the server knows the names, and a declared typical size."""
+    """Clients of whom the server knows only the names."""
 
     names: tuple[str, ...]
     typical: float
+    """A declared number of examples for each."""
 
     @property
     def population(self) -> int:
@@ -74,6 +75,11 @@ def deployed_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destina
             "privacy.amplification=true with this sampler does not hold once devices stop for their own budgets: "
             "use sampler=poisson.",
         )
+    require(
+        not settings.spending.uneven and not (settings.tiers.epsilons and settings.tiers.by == "rate"),
+        "Uneven `spending` and tiers.by=rate rest on a secret sample, which a device cannot count on for its own "
+        "budget: use spending=even, and tiers.by=clip.",
+    )
     return values | {"runtime": {"name": "devices"}}, destination
 
 
@@ -114,14 +120,14 @@ def run_on_devices(
     workload: Workload,
     destination: Destination,
     names: Sequence[str],
-    typical: float | None,
+    typical: float | None = None,
 ) -> Run:
     """Client c is the device `names[c]`, for the whole run: the ledger keeps the names."""
-    between("--examples", typical, 1e-9)
+    typical = settings.dpsgd.client_size or typical
     require(
         typical is not None or settings.record_budget is None,
         "DP-SGD sets its sampling rate from a typical device's number of examples, which the server cannot "
-        "count: declare it with --examples N.",
+        "count: declare it, as in dpsgd.client_size=500.",
     )
     held_out = workload.data.held_out
     notes = [
@@ -133,7 +139,7 @@ def run_on_devices(
             "Updates are summed by the real protocol: on devices, secagg=simulated is secagg=protocol."
         )
     data = dataclasses.replace(workload.data, clients=Remote(tuple(names), typical or 1), notes=tuple(notes))
-    origin = {**destination.origin, "devices": list(names), "examples": typical}
+    origin = {**destination.origin, "devices": list(names)}
     return Run(
         settings, dataclasses.replace(workload, data=data), dataclasses.replace(destination, origin=origin)
     )

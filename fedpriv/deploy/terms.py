@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedpriv.accounting.events import Together
 from fedpriv.core.errors import InputError
 from fedpriv.core.parts import parse
 from fedpriv.core.task import TaskSpec
@@ -32,6 +33,7 @@ from fedpriv.secagg.masked_sum import MaskedSum
 from fedpriv.training.base import Loss
 
 MOST_BRIEFING_BYTES = 1 << 24
+MOST_CLIENTS = 1_000_000
 MOST_ROUNDS = 100_000
 MOST_EPOCHS = 100
 MOST_STEPS = 100_000
@@ -45,7 +47,7 @@ _PINNED = ("digest", "pixel_mean", "pixel_std")
 """All that a server may fill in of a model that the owner has named."""
 FROM_SERVER = (
     *("client", "cohort", "rounds", "public_seed", "convert_batchnorm", "privacy", "dpsgd", "sampler"),
-    *("codec", "clip", "noise", "secagg", "train", "server"),
+    *("codec", "clip", "noise", "secagg", "train", "server", "spending", "tiers", "weight_cap"),
 )
 """Every other setting is the device's own."""
 
@@ -107,7 +109,15 @@ def vetted(brief: str, policy: Policy, installed: Installed) -> Terms:
         plan = _OwnersPlan(make_plan(settings, layout, population, population).settings, layout, policy)
         _insist(not plan.dpsgd or plan.dpsgd.steps <= MOST_STEPS, "size", "dpsgd.steps")
         cost = _cost(plan)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        AssertionError,
+    ) as error:
         raise Declined("invalid", repr(str(error)[:300])) from None
     _insist(
         policy.epsilon is None or cost.event(policy.unit) is not None, "unit", f"policy.unit={policy.unit}"
@@ -156,6 +166,7 @@ def _check_policy(settings: Settings, policy: Policy) -> None:
         "size",
         "rounds or epochs",
     )
+    _insist((settings.top.client or 0) <= MOST_CLIENTS, "size", "client")
     minimum = f"policy.min_cohort={policy.min_cohort}"
     if settings.name("secagg") == "protocol":
         _insist((settings.top.cohort or 0) >= policy.min_cohort, "cohort", minimum)
@@ -198,7 +209,8 @@ def _cost(plan: Plan) -> Cost:
     """What the device will draw itself, or else what the server has declared that it will."""
     drawn, mode = plan.client_events, plan.settings.privacy
     adjacency = mode.adjacency(plan.settings.sampler)
-    if "user" in drawn:
+    own, declared = drawn.get("user"), plan.server_event
+    if declared is None:
         trust = "protocol" if plan.summation.terms.min_survivors else "nobody"
-        return Cost(drawn["user"], adjacency, trust, drawn.get("record"))
-    return Cost(plan.server_event, adjacency, "server", drawn.get("record"))
+        return Cost(own, adjacency, trust, drawn.get("record"))
+    return Cost(Together((own, declared)) if own else declared, adjacency, "server", drawn.get("record"))

@@ -129,7 +129,7 @@ def test_the_server_s_metrics_paths_and_hardware_are_ignored(tmp_path):
 def test_every_setting_is_the_server_s_or_the_device_s():
     """A new top-level key that changes a client's step must be listed in `FROM_SERVER`."""
     own = {"data", "partition", "model", "loss", "metrics", "device", "seed", "runtime", "output", "resume"}
-    own |= {"tensorboard", "public", "faults", "eval"}
+    own |= {"tensorboard", "public", "faults", "eval", "hidden_state"}
     assert set(composed(())) == own | set(terms.FROM_SERVER)
 
 

@@ -40,6 +40,25 @@ def test_each_mode_runs_and_both_ledgers_agree(tmp_path, mode):
     assert own == pytest.approx(summary["guarantees"][0]["epsilon"]) and 3.9 < own <= 4
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("noise=blt",),
+        ("privacy=local", "noise=laplace"),
+        ("dpsgd.epsilon=2",),
+        ("clip=fixed", "weight_cap=40", "tiers.by=clip", "tiers.epsilons=[1,4]"),
+    ],
+    ids=" ".join,
+)
+def test_a_device_never_counts_less_than_the_server_for_other_mechanisms(tmp_path, settings):
+    run = planned(tmp_path / "run", *settings)
+    assert play(run, wired(tmp_path))["status"] == "completed" and sent(tmp_path) == [3, 3, 3]
+    assert {cost.user for cost in costs(tmp_path / "a")} == {
+        run.plan.server_event or run.plan.client_events["user"]
+    }
+    assert budget.epsilon(Policy(), costs(tmp_path / "a")) >= 0.999 * run.summary["guarantees"][0]["epsilon"]
+
+
 @pytest.mark.parametrize("stage", ["keys", "shares", "masked", "unmask"])
 def test_one_of_three_may_vanish_at_any_stage(tmp_path, stage):
     wires = wired(tmp_path)
@@ -96,6 +115,7 @@ def test_amplification_is_off_unless_asked_for(tmp_path):
         (["privacy.amplification=true"], "secagg=none"),
         (["privacy.amplification=true", "secagg=protocol"], "secagg=none"),
         (["privacy.amplification=true", "secagg=none", "sampler=fixed"], "sampler=poisson"),
+        (["privacy.amplification=true", "secagg=none", "spending=schedule"], "spending=even"),
         (["client=1000"], "not the 3 devices"),
     ],
 )
@@ -108,7 +128,7 @@ def test_a_resumed_run_keeps_its_devices_through_enrolments_and_revocations(tmp_
     federation = Federation.create(tmp_path / "fed", "localhost:8443")
     federation.enrol(["a", "b", "c", "d"], tmp_path)
     federation.revoke(["b"])
-    job = jobs.Job(["data=synthetic", "privacy=local_dpsgd"], str(tmp_path / "run"), ".", 1, 0, 20)
+    job = jobs.Job(["data=synthetic", "privacy=local"], str(tmp_path / "run"), ".", 1, 0)
     first, members = conduct.planned(federation, job)
     with first:
         pass

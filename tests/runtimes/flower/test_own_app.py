@@ -103,7 +103,7 @@ def test_a_node_keeps_its_policy_and_its_errors_to_itself(tmp_path):
     [
         ((), "client=3"),
         (("client=3", "model=mlp"), "does not apply"),
-        (("client=3", "privacy=local_dpsgd"), "examples"),
+        (("client=3", "privacy=local_dpsgd"), "client_size"),
     ],
 )
 def test_bad_settings_are_refused(settings, remedy):
