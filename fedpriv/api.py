@@ -133,8 +133,23 @@ def load(
         model: A network of the trained one's form, a copy of which gets the weights. A run from Python needs it.
         trust: Whether the folder's model settings may run code (`_target_`), or read and download a backbone.
     """
-    stored = StoredRun.open(Path(folder).expanduser())
+    stored = open_run(Path(folder).expanduser())
     return TrainedModel(stored, stored.model(None if model is None else _copied(model), trust=trust))
+
+
+def open_run(folder: Path) -> StoredRun:
+    """For `load` and the commands. A model outlives the release that trained it, so newer keys take defaults."""
+    return StoredRun.open(folder, _with_defaults)
+
+
+def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    names = {key: part.get("name") for key, part in stored.items() if isinstance(part, dict)}
+    values = compose([f"{key}={name}" for key, name in names.items() if name in groups().get(key, ())])
+    for key, value in stored.items():
+        usual = values.get(key)
+        same_part = key in names and isinstance(usual, dict) and usual.get("name") == names[key]
+        values[key] = usual | value if same_part else value
+    return values
 
 
 def _execute(job: Run, verbose: bool) -> None:

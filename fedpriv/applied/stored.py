@@ -1,7 +1,7 @@
 """A finished run as its folder's plain files describe it. They may be someone else's, so nothing is unpickled."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,8 @@ class StoredRun:
     state: dict[str, Tensor]
 
     @classmethod
-    def open(cls, folder: Path) -> "StoredRun":
+    def open(cls, folder: Path, complete: Callable[[dict[str, Any]], dict[str, Any]]) -> "StoredRun":
+        """`complete` adds the settings that an earlier release did not have."""
         for name in (files.CONFIG, files.MODEL):
             require(
                 (folder / name).is_file(),
@@ -53,7 +54,7 @@ class StoredRun:
         with _reading(folder / files.CONFIG) as path:
             values = yaml.safe_load(read_text(path, _MOST_BYTES))
             _require_format(path, values["format"])
-            settings = Settings(values).filled({"public_seed": 0})
+            settings = Settings(complete(values)).filled({"public_seed": 0})
             settings.name("data"), settings.name("model")
         schema = None
         if (folder / files.SCHEMA).exists():

@@ -22,11 +22,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON, with each client's scores")
     given = parser.parse_args(argv)
 
+    from fedpriv.api import open_run
     from fedpriv.applied.personalise import FILE, personalise
-    from fedpriv.applied.stored import StoredRun
     from fedpriv.federation.folder import RunFolder
 
-    run = StoredRun.open(given.run)
+    run = open_run(given.run)
     found = personalise(run, epochs=given.epochs, lr=given.lr, clients=given.clients, trust=given.trust)
     text = json.dumps(found)
     print(text if given.json else f"{_described(found)}\nEach client's scores: {given.run / FILE}")

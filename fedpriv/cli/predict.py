@@ -41,12 +41,12 @@ def main(argv: Sequence[str]) -> int:
         f"--output {given.output} would be overwritten: choose another, or remove it.",
     )
 
+    from fedpriv.api import open_run
     from fedpriv.applied import inputs
-    from fedpriv.applied.stored import StoredRun
     from fedpriv.applied.trained import predictions
     from fedpriv.federation.statement import EXPERIMENT
 
-    run = StoredRun.open(given.run)
+    run = open_run(given.run)
     require(
         not (given.probabilities and run.task.kind == "regression"),
         "A regression has no classes: remove --probabilities.",

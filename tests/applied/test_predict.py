@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from PIL import Image
 
 import fedpriv
@@ -78,6 +79,14 @@ def test_image_files_and_pixel_arrays_are_prepared_like_the_built_in_images(trai
     assert rows[3]["file"].endswith("03.png")
     assert [row["prediction"] for row in rows] == model.predict(pixels).tolist()
     assert np.mean(model.predict(pixels) == np.array(model.classes)[examples.y[:40]]) > 0.5
+
+
+def test_a_folder_from_before_some_settings_existed_still_loads(kinds, tmp_path):
+    config = shutil.copytree(kinds, tmp_path / "run") / "config.yaml"
+    values = yaml.safe_load(config.read_text())
+    del values["faults"], values["convert_batchnorm"], values["eval"]["every"]
+    config.write_text(yaml.safe_dump(values))
+    assert fedpriv.load(config.parent).predict([{"size": 1}]).tolist() == ["small"]
 
 
 def test_code_that_a_folder_names_runs_only_when_trusted(kinds, tmp_path, monkeypatch, capsys):
