@@ -1,7 +1,7 @@
 """One run with canaries gives each observer an estimate of ε and a lower bound on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,10 @@ from fedpriv.federation.plan import Plan
 from fedpriv.federation.run import Run
 from fedpriv.federation.settings import Settings
 from fedpriv.mechanisms.samplers import Schedule
+from fedpriv.mechanisms.tiers import Tier
 
-GUESSED_SHARES = (0.04, 0.12, 0.35, 0.9)
-"""Of the canaries, fixed before any score is seen. The confidence allows for trying each."""
+GUESSED_SHARES = (0.02, 0.06, 0.18, 0.45)
+"""Of the canaries, at each end of the ranking, fixed beforehand. The confidence allows for trying each."""
 ESTIMATE_DELTA = 1e-5
 """Where the run has no δ above 0 of its own."""
 MOST_SCORES = 50_000_000
@@ -42,6 +43,11 @@ def check(plan: Plan, options: Options) -> None:
         f"audit.unit={options.unit} has no guarantee to test in this configuration: remove it.",
     )
     require(
+        options.tier is None
+        or (options.unit != "record" and options.tier < len(plan.settings.tiers.epsilons)),
+        f"audit.tier={options.tier} is not a tier of users here: give a position in tiers.epsilons, counted from 0.",
+    )
+    require(
         options.canaries * plan.schedule.rounds <= MOST_SCORES,
         f"audit.canaries times rounds is past the limit of {MOST_SCORES:,}: lower either.",
     )
@@ -50,26 +56,29 @@ def check(plan: Plan, options: Options) -> None:
 def audit_canaries(subject: Subject, options: Options) -> dict[str, Any]:
     plan = subject.plan
     unit = options.unit or (plan.accounts[0].unit if plan.accounts else "user")
+    tier = next(tier for tier in plan.tiers if options.tier in (None, tier.index))
     count = min(options.canaries, plan.layout.dimension)
     holders = count if unit == "user" else min(count, _RECORD_HOLDERS)
     extra, cohort = enlarged(plan.schedule, holders)
     clients = WithExtras.of(subject.workload.data.clients, extra)
     try:
-        run = subject.run("canaries", _settings(subject, clients.population, cohort), clients, scored=False)
+        run = subject.run("canaries", _settings(subject, extra, cohort, tier), clients, scored=False)
     except InputError as error:
         raise InputError(
             f"With {extra:,} canary clients added, this is refused, so lower audit.canaries if you can: {error}"
         ) from None
     canaries = _draw(subject, run.plan, unit, count, holders)
     with run:
-        seen = _observe(run, canaries)
-        proven = [guarantee for guarantee in run.ledger.guarantees() if guarantee.unit == unit]
+        seen = _observe(run, canaries, tier.rate or run.plan.schedule.rate)
+        proven = [g for g in run.ledger.guarantees() if g.unit == unit and g.tier in (None, tier.index)]
         rounds = run.ledger.rounds
     seen = {name: [scores for scores in found if len(scores.canaries) > 1] for name, found in seen.items()}
-    significance = (1 - bounds.CONFIDENCE) / (len(GUESSED_SHARES) * max(1, sum(map(len, seen.values()))))
+    tests = 2 * len(GUESSED_SHARES) * sum(map(len, seen.values()))
+    significance = (1 - bounds.CONFIDENCE) / max(tests, 1)
     budget = run.plan.settings.user_budget if unit == "user" else run.plan.settings.record_budget
     return {
         "unit": unit,
+        "tier": tier.index if unit == "user" else None,
         "adjacency": proven[0].adjacency if proven else "zero_out",
         "canaries": count,
         "confidence": bounds.CONFIDENCE,
@@ -93,21 +102,28 @@ def enlarged(schedule: Schedule, wanted: int) -> tuple[int, int]:
     return total - population, total * cohort // population
 
 
-def _settings(subject: Subject, population: int, cohort: int) -> Settings:
+def _settings(subject: Subject, extra: int, cohort: int, tier: Tier) -> Settings:
     """The same budget at the same sampling rate gives the same noise. What follows the sizes is kept as it was."""
-    planned = subject.plan.settings.values
+    plan, planned = subject.plan, subject.plan.settings.values
     kept = {
         f"{group}.{key}": planned[group][key]
         for group, keys in _SIZED_BY_THE_FEDERATION.items()
         for key in keys
         if key in planned[group]
     }
-    return subject.asked.changed({**kept, "client": population, "cohort": cohort})
+    if tier.index is not None:
+        kept |= {
+            "tiers.of_client": plan.membership.tolist() + [tier.index] * extra,
+            "tiers.shares": None,
+            "tiers.factors": planned["tiers"]["factors"],
+            "privacy.noise_multiplier": planned["privacy"]["noise_multiplier"],
+        }
+    return subject.asked.changed({**kept, "client": plan.schedule.population + extra, "cohort": cohort})
 
 
 def _draw(subject: Subject, plan: Plan, unit: str, count: int, holders: int) -> Canaries:
     generator = subject.generator("canaries")
-    dense = unit == "record" or plan.settings.name("noise") != "laplace"
+    dense = unit == "record" or plan.norm_order == 2
     several_turns = plan.schedule.rounds > 1 and (plan.secret_sample or plan.participation_cap != 1)
     return Canaries(
         unit,
@@ -119,7 +135,7 @@ def _draw(subject: Subject, plan: Plan, unit: str, count: int, holders: int) -> 
     )
 
 
-def _observe(run: Run, canaries: Canaries) -> dict[str, list[Scores]]:
+def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[Scores]]:
     plan, first = run.plan, run.weights.clone()
     secret_turns = canaries.unit == "user" and plan.secret_sample is not None
     models = observers.Rounds(canaries)
@@ -140,9 +156,7 @@ def _observe(run: Run, canaries: Canaries) -> dict[str, list[Scores]]:
     noise_std = plan.mechanism.placement.sum_noise_std(plan.schedule.expected_cohort)
     return {
         "final_model": observers.final_model(canaries, (run.weights - first).numpy()),
-        "every_round": models.secret_turns(plan.schedule.rate, noise_std)
-        if secret_turns
-        else models.known_turns(),
+        "every_round": models.secret_turns(rate, noise_std) if secret_turns else models.known_turns(),
         "server": replies.rounds.known_turns() if replies else [],
     }
 
@@ -155,29 +169,19 @@ def _server_sees_replies(plan: Plan, unit: str) -> bool:
 
 
 def _held_to(name: str, proven: Sequence[Guarantee]) -> Guarantee | None:
-    """The weakest that applies, since canaries fall into every tier."""
     observer = "server" if name == "server" else "others"
-    return max((g for g in proven if g.observer == observer), key=lambda g: g.epsilon, default=None)
+    return next((guarantee for guarantee in proven if guarantee.observer == observer), None)
 
 
 def _findings(
     canaries: Canaries, found: Sequence[Scores], proven: Guarantee | None, significance: float
 ) -> dict[str, Any]:
     delta = proven.delta if proven else ESTIMATE_DELTA
-    tests = []
-    for scores in found:
-        # Ties fall in the canaries' order, which the coins do not depend on.
-        ranked = canaries.included[scores.canaries[np.argsort(scores.values, kind="stable")]]
-        for share in GUESSED_SHARES:
-            each = max(1, int(share * len(ranked) / 2))
-            correct = int(ranked[-each:].sum() + (~ranked[:each]).sum())
-            tests.append(
-                (
-                    bounds.one_run_bound(len(canaries), 2 * each, correct, delta, significance),
-                    2 * each,
-                    correct,
-                )
-            )
+    tests = [
+        (bounds.one_run_bound(len(canaries), guesses, correct, delta, significance), guesses, correct)
+        for scores in found
+        for guesses, correct in _guesses(canaries, scores)
+    ]
     lower, guesses, correct = max(tests)
     most = max(test[1] for test in tests)
     estimate = bounds.gaussian_epsilon(_shift(canaries, found[0]), delta or ESTIMATE_DELTA)
@@ -191,6 +195,17 @@ def _findings(
         "guesses": guesses,
         "correct": correct,
     }
+
+
+def _guesses(canaries: Canaries, scores: Scores) -> Iterator[tuple[int, int]]:
+    """How many, and how many are correct: "included" for the highest scores, then "not" for the lowest too."""
+    # Ties fall in the canaries' order, which the coins do not depend on.
+    ranked = canaries.included[scores.canaries[np.argsort(scores.values, kind="stable")]]
+    for share in GUESSED_SHARES:
+        each = max(1, int(share * len(ranked)))
+        highest, lowest = int(ranked[-each:].sum()), int((~ranked[:each]).sum())
+        yield each, highest
+        yield 2 * each, highest + lowest
 
 
 def _shift(canaries: Canaries, scores: Scores) -> float:

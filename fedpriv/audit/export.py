@@ -54,7 +54,7 @@ def bundle(run: Path, audit: Path | None) -> bytes:
         "status": record.summary.get("status", "unfinished"),
         "experiment": record.settings.get("seed") is not None,
         "rounds": record.rounds,
-        "guarantees": [dataclasses.asdict(g) for balance in record.balances for g in balance.guarantees()],
+        "guarantees": [g.to_json() for balance in record.balances for g in balance.guarantees()],
         **{key: record.statement[key] for key in _WORDS if key in record.statement},
     }
     ledger = {"format": FORMAT, "rounds": record.rounds, "accounts": list(map(_account, record.balances))}
@@ -116,7 +116,11 @@ def _verified(files: dict[str, bytes]) -> Verified:
         for name in sorted(digests.keys() | manifest["sha256"].keys())
         if digests.get(name) != manifest["sha256"].get(name)
     ]
-    guarantees = [g for account in json.loads(files[LEDGER])["accounts"] for g in _replayed(account)]
+    balances = [_replayed(account) for account in json.loads(files[LEDGER])["accounts"]]
+    guarantees = [guarantee for balance in balances for guarantee in balance.guarantees()]
+    # Under a Rényi filter ε is the cap whatever the events are, so it is these that must be checked.
+    if not all(balance.within_cap() for balance in balances if balance.account.filter_order is not None):
+        faults.append("The events pass the cap of their Rényi filter.")
     statement = json.loads(files[STATEMENT])
     stated = statement["guarantees"]
     if len(stated) != len(guarantees) or not all(map(_agrees, guarantees, stated)):
@@ -136,7 +140,7 @@ def _verified(files: dict[str, bytes]) -> Verified:
 
 def _agrees(found: Guarantee, stated: Mapping[str, Any]) -> bool:
     """Versions of the accountant's libraries may differ in the last digits."""
-    same_terms = all(stated[key] == getattr(found, key) for key in ("delta", "unit", "observer", "adjacency"))
+    same_terms = {**stated, "epsilon": found.epsilon} == found.to_json()
     return same_terms and math.isclose(found.epsilon, stated["epsilon"], rel_tol=1e-4)
 
 
@@ -149,12 +153,12 @@ def _account(balance: Balance) -> dict[str, Any]:
     }
 
 
-def _replayed(account: Mapping[str, Any]) -> list[Guarantee]:
+def _replayed(account: Mapping[str, Any]) -> Balance:
     terms = Account(**{**account["terms"], "observers": tuple(account["terms"]["observers"])})
     balance = Balance(terms, 1)
     for event in account["events"]:
         balance.add(Charge(terms.name, events.from_json(json.dumps(event)), None))
-    return balance.guarantees()
+    return balance
 
 
 def _page(record: RunRecord) -> bytes:

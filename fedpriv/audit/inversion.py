@@ -5,7 +5,6 @@ best case: the first round, one local step, and known labels.
 """
 
 import copy
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.audit.runs import NotApplicable, Subject, in_the_clear
+from fedpriv.audit.runs import NotApplicable, Subject, in_the_clear, public_streams
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import ArrayClients, Examples
 from fedpriv.federation.client import ClientJob, ClientStep
@@ -53,6 +52,7 @@ def invert(subject: Subject, steps: int) -> Inversion:
             "rounds": 1,
             "cohort": clients.population,
             "train.epochs": 1,
+            "train.engine": "loop",
             "train.batch_size": PICTURES,
         }
         settings = subject.protected_by(*overrides).changed(one_step)
@@ -99,7 +99,6 @@ def _received(
     plan: Plan, workload: Workload, clients: ArrayClients, count: int, secret: SecretStream
 ) -> Tensor:
     """The sum of what the first `count` clients send, by the real client step."""
-    plan = dataclasses.replace(plan, settings=plan.settings.changed({"train.engine": "loop"}))
     job = ClientJob(plan, workload.model, workload.loss, clients, workload.example, secret, workload.device)
     weights = plan.layout.read(workload.model).numpy()
     request = Request(
@@ -107,7 +106,7 @@ def _received(
     )
     total = ClientStep(job).handle(request, {}).answer.total
     assert total is not None
-    return torch.from_numpy(in_the_clear(plan, total))
+    return torch.from_numpy(in_the_clear(plan, total, public_streams(plan, 1))).float()
 
 
 def _rebuild(

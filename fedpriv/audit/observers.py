@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from fedpriv.audit.canaries import Canaries
-from fedpriv.audit.runs import in_the_clear
-from fedpriv.core.randomness import SecretStream
+from fedpriv.audit.runs import in_the_clear, public_streams
+from fedpriv.core.vectors import DenseUpdates
 from fedpriv.federation.messages import Request
 from fedpriv.federation.plan import Plan
+from fedpriv.mechanisms.bounded import chunks
+from fedpriv.mechanisms.codecs.base import Frame
 from fedpriv.training.server import State
 
 _STRONGEST_TURN = 4.0  # standard deviations; a sharper likelihood would rest on one round's tail
-_NO_SECRET = SecretStream.create(0)  # only the public half of a round's streams is used
 
 
 @dataclass(frozen=True)
@@ -94,20 +95,25 @@ class Replies:
         self.rounds = Rounds(canaries)
 
     def overhear(self, request: Request, rows: np.ndarray) -> None:
+        plan, streams = self._plan, public_streams(self._plan, request.round)
         owners, held = self._canaries.held_by(request.clients)
-        updates = _standardised(self._decoded(request, in_the_clear(self._plan, rows)).astype(np.float64))
-        self._seen[held] = self._canaries.directions.project(updates)[owners, held]
+        updates = _standardised(np.stack([in_the_clear(plan, row, streams) for row in rows]))
+        if plan.settings.name("codec") == "none":
+            self._seen[held] = self._canaries.directions.project(updates)[owners, held]
+            return
+        frame = Frame(plan.layout, request.state, streams.public)
+        for some in chunks(len(held), plan.layout.dimension):
+            self._seen[held[some]] = (self._coded(held[some], frame) * updates[owners[some]]).sum(1)
 
     def close_round(self, signs: np.ndarray) -> None:
         self.rounds.add(self._seen, signs)
         self._seen = np.zeros_like(self._seen)
 
-    def _decoded(self, request: Request, coded: np.ndarray) -> np.ndarray:
-        plan = self._plan
-        public = plan.streams(_NO_SECRET, request.round).public
-        return np.stack(
-            [plan.mechanism.codec.decode(row, plan.layout, public) for row in torch.from_numpy(coded)]
-        )
+    def _coded(self, held: np.ndarray, frame: Frame) -> np.ndarray:
+        """These canaries' directions as the codec would send them."""
+        rows = self._canaries.directions.sums(len(held), np.arange(len(held)), held, np.ones(len(held)))
+        coded = self._plan.settings.codec.encode(DenseUpdates(torch.from_numpy(rows), frame.layout), frame)
+        return _standardised(coded.rows(torch.ones_like(coded.squared_norms()).float(), slice(None)).numpy())
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.core.modular import signed
+from fedpriv.core.modular import reduced
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
 from fedpriv.federation.folder import Destination
@@ -16,6 +16,7 @@ from fedpriv.federation.plan import Plan
 from fedpriv.federation.run import Run
 from fedpriv.federation.settings import Settings
 from fedpriv.federation.workload import Workload
+from fedpriv.mechanisms.placements import Streams
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 
@@ -52,7 +53,10 @@ class Subject:
     def run(self, name: str, settings: Settings, clients: Clients, *, scored: bool) -> Run:
         """Planned and not yet entered. No two runs share noise, which would cancel between them."""
         seed = None if self.asked.top.seed is None else int(self.generator(f"seed of {name}").integers(2**62))
-        settings = settings.changed({"seed": seed, "eval.every": settings.top.rounds})
+        # Last-iterate accounting changes no training, and canaries would break its conditions.
+        settings = settings.changed(
+            {"seed": seed, "eval.every": settings.top.rounds, "hidden_state.feature_norm": None}
+        )
         data = self.workload.data
         data = dataclasses.replace(data, clients=clients, held_out=data.held_out if scored else None)
         run = Run(settings, dataclasses.replace(self.workload, data=data), Destination(self.scratch / name))
@@ -71,8 +75,13 @@ class Subject:
         return Settings({**self.compose(overrides), **kept})
 
 
-def in_the_clear(plan: Plan, sent: np.ndarray) -> np.ndarray:
-    """What unmasked vectors say, up to their scale, without the clipper's extra coordinates."""
-    bits = plan.mechanism.placement.bits
-    values = sent if bits is None or sent.dtype.kind == "i" else signed(sent, bits)
-    return values[..., : plan.mechanism.placement.length - plan.mechanism.clipper.extra].astype(np.float32)
+def public_streams(plan: Plan, number: int) -> Streams:
+    """A round's randomness as an observer holds it: the secret half is not the run's."""
+    return plan.streams(SecretStream.create(0), number)
+
+
+def in_the_clear(plan: Plan, sent: np.ndarray, streams: Streams) -> np.ndarray:
+    """What a vector that is not masked says of the coded update, in clip norms."""
+    placement = plan.placement
+    wired = sent if placement.bits is None else reduced(sent.astype(np.int64), placement.bits)
+    return placement.read(wired, streams)[: plan.settings.codec.coded(plan.layout).dimension]

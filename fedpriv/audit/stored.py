@@ -10,13 +10,14 @@ BESIDE_RUN = "audit"
 """The folder, inside a run's, that holds the audit of that run."""
 CAVEAT = (
     "A failed attack proves nothing: a stronger one may exist. Only the proven upper bound is a guarantee, and "
-    "only a lower bound above it is proof of a bug."
+    "only a lower bound above it shows a bug."
 )
 
 
 def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the ids of users."""
+    """Without the lists that say something of particular users."""
     values = copy.deepcopy(dict(settings))
-    if dropped := values.get("data", {}).get("drop_users"):
-        values["data"]["drop_users"] = f"{len(dropped)} withheld"
+    for group, key in (("data", "drop_users"), ("tiers", "of_client")):
+        if listed := values.get(group, {}).get(key):
+            values[group][key] = f"{len(listed)} withheld"
     return values

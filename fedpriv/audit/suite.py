@@ -129,7 +129,8 @@ def _verdict(canaries: Mapping[str, Any] | None, claimed: list[Guarantee]) -> di
     """Each figure is that of the observer who does best."""
     seen = list(canaries["observers"].values()) if canaries else []
     unit = canaries["unit"] if canaries else claimed[0].unit if claimed else "user"
-    claim = max((g for g in claimed if g.unit == unit), key=lambda g: g.epsilon, default=None)
+    tier = canaries and canaries["tier"]
+    claim = next((g for g in claimed if g.unit == unit and tier in (None, g.tier)), None)
 
     def highest(key: str) -> float | None:
         values = [found[key] for found in seen]
@@ -147,6 +148,7 @@ def _verdict(canaries: Mapping[str, Any] | None, claimed: list[Guarantee]) -> di
         "epsilon_ceiling": highest("epsilon_ceiling"),
         "delta": claim.delta if claim else canary_audit.ESTIMATE_DELTA,
         "unit": unit,
+        "tier": claim and claim.tier,
         "against": sorted({g.observer for g in claimed if g.unit == unit}, reverse=True),
-        "guarantees": [dataclasses.asdict(guarantee) for guarantee in claimed],
+        "guarantees": [guarantee.to_json() for guarantee in claimed],
     }

@@ -27,6 +27,7 @@ usage: fedpriv audit [RUN] [key=value ...]
   audit.attacks          [canaries,membership,inversion,memorisation]
   audit.canaries         1000, and at most one for each trainable weight
   audit.unit             user or record; null follows the headline guarantee
+  audit.tier             the tier that canaries join; null is the loosest
   audit.inversion_steps  200
 
 It trains at most three times, and writes audit.json and report.html.
@@ -110,11 +111,11 @@ def _lines(audit: Mapping[str, Any]) -> list[str]:
     def shown(value: float | None, absent: str, form: str = ".2f") -> str:
         return absent if value is None else format(value, form)
 
-    terms = ("epsilon", "delta", "unit", "observer", "adjacency", "accountant")
-    lines = [f"Claimed: {Guarantee(*(g[key] for key in terms))}" for g in audit["guarantees"]]
+    lines = [f"Claimed: {Guarantee(**guarantee)}" for guarantee in audit["guarantees"]]
     lines = lines or ["Claimed: no guarantee"]
     if observers := audit.get("canaries", {}).get("observers"):
-        title = f"ε for each {audit['unit']}, δ = {audit['delta']:g}"
+        tier = "" if audit["tier"] is None else f" of tier {audit['tier']}"
+        title = f"ε for each {audit['unit']}{tier}, δ = {audit['delta']:g}"
         lines += ["", f"{title:<36}{'lower (95%)':>12}{'estimate':>12}{'proven':>12}"]
         for name, found in observers.items():
             estimate, upper = shown(found["epsilon_estimate"], "∞"), shown(found["epsilon_upper"], "none")

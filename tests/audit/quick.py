@@ -1,11 +1,13 @@
 """A quick, seeded canary audit of any settings, and the bugs to plant under it."""
 
+import math
+
 import torch
 
 from fedpriv.audit.options import Options
 from fedpriv.audit.suite import audit
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms import clippers, noise
+from fedpriv.mechanisms import bounded, clippers, noise
 from fedpriv.training import dpsgd
 from tests.support import values
 
@@ -14,9 +16,9 @@ QUICK = (
     "data=synthetic",
     "data.features=200",
     "data.test_examples=10",
-    "client=10",
-    "cohort=5",
-    "rounds=4",
+    "client=12",
+    "cohort=4",
+    "rounds=6",
     "privacy.epsilon=1.5",
     "runtime=inprocess",
     "seed=0",
@@ -28,7 +30,7 @@ def compose(overrides):
     return values(*overrides, base=())
 
 
-def quick_audit(*overrides, canaries=1000, **options):
+def quick_audit(*overrides, canaries=2000, **options):
     """The content of audit.json. `["violation"]` is the verdict."""
     options = Options(attacks=("canaries",), canaries=canaries, **options)
     return audit(values(*overrides, base=QUICK), options, compose).findings
@@ -38,6 +40,7 @@ def plant(monkeypatch, bug):
     """Every event stays as it was, so the ledger notices nothing."""
     if bug == "no clipping":
         monkeypatch.setattr(clippers, "_scales", lambda squared, limit: torch.ones_like(squared) / limit)
+        monkeypatch.setattr(bounded, "_SLACK", math.inf)
         monkeypatch.setattr(dpsgd, "clip_factors", lambda squared, norm: torch.ones_like(squared).float())
     elif bug == "the same noise every round":
         child = SecretStream.child
