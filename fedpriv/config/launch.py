@@ -49,7 +49,8 @@ def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     first = [text for text in first if not (moved and key_of(text).startswith("runtime"))]
     asked = compose([*first, *overrides])
     before, kept = flattened(compose(first)), flattened(values)
-    for key, value in flattened(asked).items():
+    typed = {key_of(text) for text in overrides}  # named first, before what they change in turn
+    for key, value in sorted(flattened(asked).items(), key=lambda item: item[0].removesuffix(".name") not in typed):
         require(
             key.partition(".")[0] in _FREE_ON_RESUME or value in (before.get(key, ...), kept.get(key, ...)),
             f"{key.removesuffix('.name')}={value} differs from the {kept.get(key)} that {path} began with. Only "

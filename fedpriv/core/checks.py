@@ -1,9 +1,10 @@
 """Range checks for settings. Each takes the key as the user types it, and lets `None` pass."""
 
-import math
 from collections.abc import Collection
 
 from fedpriv.core.errors import InputError
+
+_LARGEST = 10**12  # products of a few settings stay within float32
 
 
 def require(holds: bool, message: str) -> None:
@@ -13,17 +14,17 @@ def require(holds: bool, message: str) -> None:
 
 def positive(key: str, value: float | None) -> None:
     if value is not None:
-        require(0 < value < math.inf, f"{key}={value} is out of range: give a finite number above 0.")
+        require(
+            1 / _LARGEST <= value <= _LARGEST,
+            f"{key}={value} is out of range: give a number above 0, from {1 / _LARGEST:g} to {_LARGEST:g}.",
+        )
 
 
-def between(key: str, value: float | None, low: float, high: float = math.inf) -> None:
+def between(key: str, value: float | None, low: float, high: float = _LARGEST) -> None:
     """Both ends are allowed."""
     if value is not None:
-        wanted = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
-        require(
-            low <= value <= high and math.isfinite(value),
-            f"{key}={value} is out of range: give a number {wanted}.",
-        )
+        wanted = f"of at least {low:,}" if high == _LARGEST and value < low else f"from {low:,} to {high:,}"
+        require(low <= value <= high, f"{key}={value} is out of range: give a number {wanted}.")
 
 
 def fraction(key: str, value: float | None, *, zero: bool = False) -> None:

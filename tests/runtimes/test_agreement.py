@@ -1,0 +1,79 @@
+"""Every runtime plays the same round."""
+
+import os
+import sys
+import types
+
+import pytest
+import torch
+
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.errors import RunError
+from fedpriv.runtimes import RUNTIMES
+from fedpriv.runtimes.ray_session import ray_session
+from tests.support import finish, planned, simulate
+
+SEEDED = ("seed=5", "client=40", "cohort=12", "rounds=3", "faults.dropout=0.1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_ray():
+    with ray_session():
+        yield
+
+
+def record(run):
+    with Ledger(run.folder.ledger) as ledger:
+        charges = ledger._db.execute("SELECT * FROM charges").fetchall()
+        cohorts = [(number, cohort.tolist()) for number, cohort in ledger.cohorts()]
+    answered = [(row["sampled"], row["answered"]) for row in run.folder.lines("diagnostics.jsonl")]
+    return charges, cohorts, answered, run.summary["guarantees"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "runtimes"),
+    [
+        (
+            ["model=mlp"],
+            [["runtime=ray", "runtime.workers=1"], ["runtime=ray", "runtime.workers=2"], ["runtime=flower"]],
+        ),
+        (["privacy=local", "dpsgd.epsilon=4", "secagg=none"], [["runtime=ray"], ["runtime=flower"]]),
+        (["privacy=distributed", "secagg=protocol"], [["runtime=ray"], ["runtime=flower"]]),
+    ],
+)
+def test_one_seed_gives_the_same_ledger_and_model(tmp_path, overrides, runtimes):
+    here = simulate(tmp_path / "here", *SEEDED, *overrides)
+    assert here.weights.abs().max() > 0.01
+    for index, runtime in enumerate(runtimes):
+        there = simulate(tmp_path / str(index), *SEEDED, *overrides, *runtime)
+        assert record(there) == record(here)
+        torch.testing.assert_close(there.weights, here.weights, rtol=1e-3, atol=2e-5)
+
+
+def test_a_dead_workers_clients_are_trained_again(tmp_path):
+    import ray
+
+    class Killer:
+        def started(self, description):
+            pass
+
+        def round(self, metrics):
+            if metrics["round"] == 1:  # these are this test's own workers
+                alive = [a["Pid"] for a in ray._private.state.actors().values() if a["State"] == "ALIVE"]
+                os.kill(alive[0], 9)
+
+    run = planned(tmp_path / "ray", *SEEDED, "runtime=ray", "runtime.workers=2")
+    with run:
+        RUNTIMES.build(run.plan.settings.values["runtime"]).execute(run, Killer())
+    here = simulate(tmp_path / "here", *SEEDED)
+    assert record(run) == record(here)
+    torch.testing.assert_close(run.weights, here.weights, rtol=1e-3, atol=2e-5)
+
+
+def test_a_model_that_workers_cannot_import_fails_with_the_cause(tmp_path, monkeypatch):
+    module = types.ModuleType("only_here")
+    module.Net = type("Net", (torch.nn.Linear,), {"__module__": "only_here"})
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    model = ("model._target_=only_here.Net", "+model.in_features=32", "+model.out_features=10")
+    with pytest.raises(RunError, match="only_here"):
+        finish(planned(tmp_path, *model, "runtime=ray", "runtime.workers=1"))
