@@ -1,6 +1,6 @@
 """Overrides → the settings and the folder of a new or a resumed run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +33,21 @@ def settings_for(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]
     return values, Destination(path, origin={"overrides": rest})
 
 
-def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    """The stored settings. Repeating an override is fine; changing one is not, unless it only says where to run."""
-    with Ledger(RunFolder(path).ledger) as ledger:
-        stored, first = ledger.run["settings"], ledger.run["origin"].get("overrides", [])
-    # Keys that a later release adds take their defaults.
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored settings. Keys that a later release added take their defaults."""
     choices = [f"{group}={part['name']}" for group in groups() if _chosen(group, part := stored.get(group))]
     values = _without_places(compose(choices))
     for key, value in stored.items():
         same_part = isinstance(value, dict) and value.get("name") == values.get(key, {}).get("name")
         values[key] = values.get(key, {}) | value if same_part else value
+    return values
+
+
+def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """The stored settings. Repeating an override is fine; changing one is not, unless it only says where to run."""
+    with Ledger(RunFolder(path).ledger) as ledger:
+        stored, first = ledger.run["settings"], ledger.run["origin"].get("overrides", [])
+    values = with_defaults(stored)
     if not overrides:
         return values
     moved = any(key_of(text) == "runtime" for text in overrides)
@@ -50,7 +55,9 @@ def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     asked = compose([*first, *overrides])
     before, kept = flattened(compose(first)), flattened(values)
     typed = {key_of(text) for text in overrides}  # named first, before what they change in turn
-    for key, value in sorted(flattened(asked).items(), key=lambda item: item[0].removesuffix(".name") not in typed):
+    for key, value in sorted(
+        flattened(asked).items(), key=lambda item: item[0].removesuffix(".name") not in typed
+    ):
         require(
             key.partition(".")[0] in _FREE_ON_RESUME or value in (before.get(key, ...), kept.get(key, ...)),
             f"{key.removesuffix('.name')}={value} differs from the {kept.get(key)} that {path} began with. Only "

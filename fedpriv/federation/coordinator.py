@@ -78,6 +78,7 @@ class Coordinator:
         )
         if total is None:
             metrics["abandoned"] = True
+        metrics |= plan.settings.codec.findings(after.mechanism)
 
         scoring = time.perf_counter()
         if number % plan.settings.eval.every == 0 or number == plan.schedule.rounds:

@@ -70,7 +70,7 @@ class Plan:
     @cached_property
     def placement(self) -> Placement:
         mode = self.settings.privacy
-        return self.settings.codec.placed(mode.placement(self.site, mode.noise_multiplier or 0.0))
+        return self.settings.codec.placed(mode.placement(self.site, mode.noise_multiplier or 0.0), self.site)
 
     @cached_property
     def mechanism(self) -> Mechanism:
@@ -90,7 +90,8 @@ class Plan:
         placement = self.mechanism.placement
         fewest = self.settings.privacy.min_survivors(self.site)
         terms = SumTerms(placement.length, placement.bits, fewest, insist=self.secret_sample is not None)
-        return self.settings.secagg.summation(terms, self.schedule.expected_cohort)
+        summation = self.settings.secagg.summation(terms, self.schedule.expected_cohort)
+        return self.settings.codec.summed(summation, placement)
 
     @cached_property
     def dpsgd(self) -> DpSgd | None:
