@@ -18,7 +18,7 @@ from fedpriv.applied.own_task import Kind, find_task
 from fedpriv.applied.stored import StoredRun
 from fedpriv.applied.trained import TrainedModel
 from fedpriv.config.compose import as_override, compose, flattened, groups, key_of
-from fedpriv.config.launch import settings_for
+from fedpriv.config.launch import settings_for, with_defaults
 from fedpriv.core.checks import one_of, require
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import PublicStream
@@ -139,17 +139,7 @@ def load(
 
 def open_run(folder: Path) -> StoredRun:
     """For `load` and the commands. A model outlives the release that trained it, so newer keys take defaults."""
-    return StoredRun.open(folder, _with_defaults)
-
-
-def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    names = {key: part.get("name") for key, part in stored.items() if isinstance(part, dict)}
-    values = compose([f"{key}={name}" for key, name in names.items() if name in groups().get(key, ())])
-    for key, value in stored.items():
-        usual = values.get(key)
-        same_part = key in names and isinstance(usual, dict) and usual.get("name") == names[key]
-        values[key] = usual | value if same_part else value
-    return values
+    return StoredRun.open(folder, with_defaults)
 
 
 def _execute(job: Run, verbose: bool) -> None:

@@ -38,8 +38,11 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     choices = [f"{group}={part['name']}" for group in groups() if _chosen(group, part := stored.get(group))]
     values = _without_places(compose(choices))
     for key, value in stored.items():
-        same_part = isinstance(value, dict) and value.get("name") == values.get(key, {}).get("name")
-        values[key] = values.get(key, {}) | value if same_part else value
+        usual = values.get(key)
+        same_part = (
+            isinstance(value, dict) and isinstance(usual, dict) and value.get("name") == usual.get("name")
+        )
+        values[key] = values[key] | value if same_part else value
     return values
 
 
