@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedpriv.core.checks import between, require
+from fedpriv.core.errors import RunError
 from fedpriv.deploy import stored
 from fedpriv.deploy.federation import Federation
 
@@ -83,9 +84,14 @@ def follow(federation: Federation, job: Job) -> int:
                 now = current(federation)
                 sys.stdout.write(log.read())
                 sys.stdout.flush()
-                if now is None or now.name != job.name or now.status is not None:
-                    return now.status or 0 if now and now.name == job.name else 1
-                if served != (served := stored.is_running(federation.folder)) and not served:
+                if now is None or now.name != job.name:
+                    raise RunError(
+                        f"The server has gone on to another run: see how this one ended in {job.output}."
+                    )
+                if now.status is not None:
+                    return now.status
+                was_served, served = served, stored.is_running(federation.folder)
+                if was_served and not served:
                     print("The server has stopped. The run continues when it is started again.", flush=True)
                 if cancelled and not served:
                     break

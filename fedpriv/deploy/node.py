@@ -69,7 +69,8 @@ def supervise(bundle: Path, folder: Path, policy: Policy, settings: dict[str, An
                 if time.monotonic() - started > _LONGEST_PAUSE
                 else min(2 * pause, _LONGEST_PAUSE)
             )
-            _log.info("Disconnected. Trying again in %g s.", pause)
+            hint = " If its key is enrolled, check this machine's clock." if pause == _LONGEST_PAUSE else ""
+            _log.info("Disconnected. Trying again in %g s.%s", pause, hint)
             time.sleep(pause)
             first = False
 
@@ -88,7 +89,7 @@ def _introduce(name: str, folder: Path, policy: Policy, source: dict[str, Any]) 
         held = f"{len(own_data.read_own(source, None).y):,} examples"
     else:
         SOURCES.build(source)
-        path = source.get("path")
+        path = source.get("path") or ""
         require(
             bool(path) and (Path(path).exists() or bool(glob.glob(path))),  # noqa: PTH207
             f"data.path={path or 'null'} does not exist: give the path of this device's own data.",

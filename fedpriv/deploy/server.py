@@ -115,6 +115,11 @@ class _Conductor:
             self.close()
             self._crashes += 1
             if self._crashes == _MOST_CRASHES:
+                with (self._federation.folder / jobs.LOG).open("a") as log:
+                    print(
+                        f"error: The run's process was killed {_MOST_CRASHES} times: check the memory.",
+                        file=log,
+                    )
                 self._finish(job, 1)
 
     def close(self) -> None:

@@ -135,7 +135,7 @@ class Link:
             grid.set_run(run_from_proto(given.run))
             beating = HeartbeatSender(make_task_heartbeat_fn_http(grid._runtime_client))
             beating.start()
-            stack.callback(lambda: beating.is_running and beating.stop())
+            stack.callback(lambda: beating.stop() if beating.is_running else None)
             with server_identity(given.run.run_id, given.task_id):
                 yield grid
 
