@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import ArrayClients
 from fedpriv.federation.plan import Plan
 from fedpriv.federation.workload import Workload
@@ -13,27 +14,28 @@ from fedpriv.mechanisms.placements import Streams
 from fedpriv.training.base import Trainer
 from fedpriv.training.select import make_trainer
 
-_MOST_BATCHES = 256
-
 
 class PublicGuide:
     def __init__(self, plan: Plan, workload: Workload) -> None:
         self._plan, self._workload = plan, workload
 
     def __call__(self, weights: Tensor, streams: Streams) -> Tensor:
-        """[n, d]: the update from each of some minibatches of the public data."""
-        public, batch = self._workload.public, self._plan.settings.train.batch_size
+        """[n, d]: the update from each of some runs of consecutive public examples, in their order."""
+        public, settings = self._workload.public, self._plan.settings
         assert public is not None
-        owners = streams.public.child("guide").generator().permutation(len(public.x)) // batch
-        count = min(int(owners.max()) + 1, _MOST_BATCHES)
-        clients = ArrayClients.from_owners(public.x, public.y, np.where(owners < count, owners, -1), count)
-        start, rows = weights.to(self._workload.device), []
-        for block in self._trainer.blocks(clients.sizes(np.arange(count))):
-            updates = self._trainer.train(start, clients.block(block), streams.public, streams.secret).updates
-            rows.append(
-                updates.rows(torch.ones_like(updates.squared_norms(), dtype=torch.float32), slice(None))
-            )
-        return torch.cat(rows).cpu()
+        most, stream = settings.codec.guide_rows, streams.public.child("guide")
+        size = min(max(len(public.x) // most, 1), settings.train.batch_size)
+        runs = len(public.x) // size
+        starts = size * np.sort(stream.generator().choice(runs, min(runs, most), replace=False))
+        order = (starts[:, None] + np.arange(size)).ravel()
+        clients = ArrayClients(public.x, public.y, order, size * np.arange(len(starts) + 1))
+        no_secret = SecretStream.create(stream.seed())  # clients see the result
+        start, rows = weights.to(self._workload.device), torch.empty(len(starts), len(weights))
+        for block in self._trainer.blocks(np.full(len(starts), size)):
+            updates = self._trainer.train(start, clients.block(block), stream, no_secret).updates
+            ones = torch.ones_like(updates.squared_norms(), dtype=torch.float32)
+            rows[torch.as_tensor(block)] = updates.rows(ones, slice(None)).cpu()
+        return rows
 
     @cached_property
     def _trainer(self) -> Trainer:

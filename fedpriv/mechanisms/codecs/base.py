@@ -7,11 +7,14 @@ from torch import Tensor
 
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import Layout, Updates
+from fedpriv.mechanisms.noise import Setting
 from fedpriv.mechanisms.placements import Placement
 from fedpriv.mechanisms.spending import State
+from fedpriv.secagg.base import Summation
 
 Guide = Callable[[], Tensor]
-"""Trains on the declared public data from the current model, and returns those updates as [n, d]."""
+"""Trains on the declared public data from the current model, and returns those updates as [n, d],
+in the data's own order."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Codec:
     """`codec=none`, and what the others start from. Keys of their state begin with `codec.`, or with
     `server.` for what clients do not need."""
 
+    @property
+    def guide_rows(self) -> int:
+        """The most updates that it wants of its guide."""
+        return 0
+
     def check(self, surroundings: Surroundings) -> None:
         """Refuse a combination that is not private or not valid."""
 
@@ -50,12 +58,16 @@ class Codec:
         """The layout of a coded update, the same in every round."""
         return layout
 
-    def placed(self, placement: Placement) -> Placement:
+    def placed(self, placement: Placement, setting: Setting) -> Placement:
         """For a codec that also changes how the bounded vector is sent or released."""
         return placement
 
+    def summed(self, summation: Summation, placement: Placement) -> Summation:
+        """For a codec whose messages have a form of their own."""
+        return summation
+
     def initial_state(self, layout: Layout) -> State:
-        """What clients will be sent. Their devices check requests against its shapes."""
+        """What clients will be sent."""
         return {}
 
     def prepare(self, frame: Frame, guide: Guide) -> State:
@@ -68,3 +80,7 @@ class Codec:
     def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
         """The private estimate as an update to the model, and changes to the state."""
         return estimate, {}
+
+    def findings(self, state: State) -> dict[str, float]:
+        """What it has worked out from released values, for the round's metrics."""
+        return {}

@@ -1,0 +1,176 @@
+"""Uploads of a few bits a weight."""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedpriv.accounting.events import Event
+from fedpriv.core.checks import between, require
+from fedpriv.core.modular import reduced, signed
+from fedpriv.mechanisms.bounded import Bounded
+from fedpriv.mechanisms.codecs.base import Codec, Surroundings
+from fedpriv.mechanisms.codecs.recoding import Rotation
+from fedpriv.mechanisms.noise import Setting
+from fedpriv.mechanisms.placements import Central, Local, Placement, Sent, Streams
+from fedpriv.mechanisms.processes import Process
+from fedpriv.mechanisms.wires import Floats
+from fedpriv.secagg.base import Answer, Exchange, Summation, SumTerms, Vectors
+from fedpriv.secagg.protocol import masks
+
+_FITTING_TRIES = 32
+
+
+@dataclass(frozen=True)
+class Quantised(Codec):
+    """Rotates the bounded vector at random, and rounds it at random to 2^bits − 1 levels. A vector that rounding
+    would lengthen past its bound is shortened until it fits, so the sensitivity is exactly what it was."""
+
+    bits: int = 3
+
+    def __post_init__(self) -> None:
+        between("codec.bits", self.bits, 2, 8)
+
+    def check(self, surroundings: Surroundings) -> None:
+        privacy = surroundings.privacy
+        require(
+            privacy != "distributed",
+            "privacy=distributed already rounds to integers: use codec=none, and lower secagg.bits.",
+        )
+        require(
+            privacy != "local_dpsgd" and surroundings.clip != "none",
+            "codec=quantised spreads its levels over the clip norm of whole updates: use privacy=central, local "
+            "or none with clip=fixed, or codec=projection.",
+        )
+        require(
+            (privacy, surroundings.noise) != ("central", "laplace"),
+            "codec=quantised keeps the L2 norm and not the L1 norm that noise=laplace rests on: use noise=gaussian.",
+        )
+
+    def placed(self, placement: Placement, setting: Setting) -> Placement:
+        assert isinstance(placement, Central | Local)
+        most = setting.schedule.expected_cohort if setting.sampler.steady else setting.schedule.population
+        # A wrap before the noise is added would let one user move the sum by the whole modulus.
+        modulus_bits = (most * _top_level(self.bits)).bit_length() + 1
+        return FewBits(replace(placement, wire=Floats()), self.bits, modulus_bits, placement.bits is None)
+
+    def summed(self, summation: Summation, placement: Placement) -> Summation:
+        assert isinstance(placement, FewBits)
+        return PackedSum(summation.terms, self.bits, placement.sent_norm) if placement.in_clear else summation
+
+
+def _top_level(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
+
+
+def round_to_fit(rows: np.ndarray, dither: np.ndarray, top: int, limit: float) -> np.ndarray:
+    """Integers up to `top` in size, in rows of norm up to `limit`. `dither` is uniform on [0, 1)."""
+    fitted, pending = np.zeros(rows.shape, np.int8), np.arange(len(rows))
+    for _ in range(_FITTING_TRIES):
+        levels = np.floor(rows + dither).clip(-top, top)
+        norms = np.sqrt(np.einsum("kd,kd->k", levels, levels, dtype=np.float64))
+        fits = norms <= limit
+        fitted[pending[fits]] = levels[fits]
+        if fits.all():
+            break
+        shrink = (0.99 * limit / norms[~fits, None]).astype(rows.dtype)
+        rows, dither, pending = rows[~fits] * shrink, dither[~fits], pending[~fits]
+    return fitted
+
+
+@dataclass(frozen=True)
+class FewBits:
+    """A placement whose float vectors, with any local noise already in them, are rounded to few levels."""
+
+    floats: Placement
+    level_bits: int
+    bits: int
+    """Of a modulus in which the cohort's sum cannot wrap."""
+    in_clear: bool
+
+    too_coarse = False
+
+    @property
+    def client_event(self) -> Event | None:
+        return self.floats.client_event
+
+    @property
+    def process(self) -> Process | None:
+        return self.floats.process
+
+    @property
+    def length(self) -> int:
+        return Rotation.padded(self.floats.length)
+
+    @property
+    def sent_norm(self) -> float:
+        """The top level lies this many standard deviations out, which weighs saturation against rounding."""
+        deviations = 0.5 + 0.5 * self.level_bits
+        return math.sqrt(self.length) * _top_level(self.level_bits) / deviations
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.floats.sum_noise_std(cohort)
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        rotation, top = Rotation(self.floats.length, streams.public), _top_level(self.level_bits)
+        for sent in self.floats.send(bounded, clients, streams, False):
+            # The bound holds for any dither, so it need not be secret.
+            generators = (streams.public.child("dither", client).generator() for client in sent.clients)
+            dither = np.stack([generator.random(self.length, np.float32) for generator in generators])
+            levels = round_to_fit(rotation.forward(sent.values) * self._steps, dither, top, self.sent_norm)
+            yield replace(sent, values=levels.sum(0, dtype=np.int64) if summed else levels)
+
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
+        return Rotation(self.floats.length, streams.public).back(signed(total, self.bits) / self._steps)
+
+    @property
+    def _steps(self) -> float:
+        """Levels per clip norm."""
+        return self.sent_norm / self.floats.sent_norm
+
+
+@dataclass(frozen=True)
+class PackedSum:
+    """Without secure aggregation a client needs no room for the others' sum, and sends `level_bits` a number."""
+
+    terms: SumTerms
+    level_bits: int
+    sent_norm: float
+    training_stage = "train"
+
+    def answer(
+        self,
+        stage: str,
+        clients: np.ndarray,
+        personal: Mapping[int, bytes],
+        memory: MutableMapping[int, bytes],
+        context: bytes,
+        vectors: Vectors,
+    ) -> Answer:
+        messages = {
+            client: masks.pack(row.view(np.uint8), self.level_bits)
+            for some, rows in vectors(False)
+            for client, row in zip(some.tolist(), rows, strict=True)
+        }
+        return Answer(clients, personal=messages)
+
+    def collect(self, cohort: np.ndarray, context: bytes, exchange: Exchange) -> np.ndarray | None:
+        total, awaited = np.zeros(self.terms.length, np.int64), set(cohort.tolist())
+        for answer in exchange(self.training_stage, cohort, {}):
+            for client, message in answer.personal.items():
+                if client in awaited and (levels := self._levels(message)) is not None:
+                    awaited.remove(client)
+                    total += levels
+        assert self.terms.bits is not None
+        return reduced(total, self.terms.bits)
+
+    def _levels(self, message: bytes) -> np.ndarray | None:
+        """`None` for what no honest client could have sent."""
+        if len(message) != masks.packed_size(self.terms.length, self.level_bits):
+            return None
+        residues = np.zeros(self.terms.length, np.uint8)
+        masks.add_packed(residues, message, self.level_bits)
+        levels = signed(residues, self.level_bits)
+        honest = math.sqrt(levels @ levels) <= self.sent_norm and levels.min() >= -_top_level(self.level_bits)
+        return levels if honest else None

@@ -1,0 +1,103 @@
+"""What codecs share: mapping a block of updates, reading the server's state, and a fast random rotation."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import fft
+from torch import Tensor
+
+from fedpriv.core.checks import require
+from fedpriv.core.errors import RunError
+from fedpriv.core.randomness import PublicStream
+from fedpriv.core.vectors import DenseUpdates, Layout, Updates
+from fedpriv.mechanisms.bounded import chunks
+from fedpriv.mechanisms.codecs.base import Surroundings
+from fedpriv.mechanisms.spending import State
+
+Code = Callable[[Tensor], Tensor]
+"""From [k, d] rows, which it may overwrite, to [k, coded dimension]. Each row depends on that row alone."""
+
+_MOST_HELD = 1 << 25  # numbers; a larger block is coded again whenever it is needed
+
+
+def flat(size: int) -> Layout:
+    return Layout(("coded",), ((size,),))
+
+
+def kept(share: float, count: int) -> int:
+    return max(1, round(share * count))
+
+
+def refuse_correlated_noise(name: str, surroundings: Surroundings) -> None:
+    require(
+        surroundings.noise != "blt",
+        f"noise=blt cancels earlier noise, which it cannot do once codec={name} has moved to other "
+        "coordinates: use noise=gaussian, or codec=quantised.",
+    )
+
+
+def received(state: State, key: str, *shapes: tuple[int, ...]) -> Tensor:
+    """An array from the server, as float32. Its values need no check, since the clip comes afterwards and
+    zeroes what is not finite. Whether this raises does not depend on the client's data."""
+    value = state.get(key)
+    if value is None or value.shape not in shapes or value.dtype.kind not in "fiub":
+        raise RunError(f"The server sent no valid {key}: it must hold numbers, in the shape {shapes[0]}.")
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(value.astype(np.float32))
+
+
+def recoded(updates: Updates, layout: Layout, coded: Layout, code: Code) -> Updates:
+    """The norms that the clipper sees are measured on the coded rows, whatever `code` did."""
+    lazy = _Recoded(updates, max(layout.dimension, coded.dimension), coded, code)
+    if len(updates.squared_norms()) * coded.dimension > _MOST_HELD:
+        return lazy
+    return DenseUpdates(torch.cat([lazy.matrix(some) for some in lazy.chunks]), coded)
+
+
+class _Recoded:
+    def __init__(self, updates: Updates, width: int, coded: Layout, code: Code) -> None:
+        self._updates, self._coded, self._code = updates, coded, code
+        self._ones = torch.ones_like(updates.squared_norms(), dtype=torch.float32)
+        self.chunks = list(chunks(len(self._ones), width))
+
+    def matrix(self, clients: slice) -> Tensor:
+        return self._code(self._updates.rows(self._ones, clients))
+
+    def squared_norms(self) -> Tensor:
+        return self._norms
+
+    def weighted_sum(self, scales: Tensor) -> Tensor:
+        total = scales.new_zeros(self._coded.dimension)
+        for some in self.chunks:
+            total += self._dense(some).weighted_sum(scales[some])
+        return total
+
+    def rows(self, scales: Tensor, clients: slice) -> Tensor:
+        return self._dense(clients).rows(scales[clients], slice(None))
+
+    def _dense(self, clients: slice) -> DenseUpdates:
+        return DenseUpdates(self.matrix(clients), self._coded)
+
+    @cached_property
+    def _norms(self) -> Tensor:
+        return torch.cat([self._dense(some).squared_norms() for some in self.chunks])
+
+
+class Rotation:
+    """Random signs and a cosine transform, which spread any vector evenly over the coordinates in d log d steps."""
+
+    def __init__(self, dimension: int, stream: PublicStream) -> None:
+        self.length = self.padded(dimension)
+        self._signs = stream.child("signs").generator().integers(0, 2, dimension).astype(np.float32) * 2 - 1
+
+    @staticmethod
+    def padded(dimension: int) -> int:
+        return int(fft.next_fast_len(dimension, real=True))
+
+    def forward(self, rows: np.ndarray) -> np.ndarray:
+        return fft.dct(rows * self._signs, n=self.length, norm="ortho", overwrite_x=True)
+
+    def back(self, vector: np.ndarray) -> np.ndarray:
+        return fft.idct(vector, norm="ortho")[: len(self._signs)] * self._signs

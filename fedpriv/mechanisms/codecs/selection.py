@@ -1,0 +1,180 @@
+"""Private top-k: the server pays to choose some coordinates of the exact sum, and releases only those.
+
+Protects a user whose updates are replaced by zeros, trusting the server. A client's vector has L2 norm at most
+1, which the Gaussian noise hides, and no coordinate above `limit`, which is the selection's sensitivity.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedpriv.accounting.events import Concentrated, Event, Gaussian, Together
+from fedpriv.core.checks import between, fraction, require
+from fedpriv.core.randomness import SecretStream
+from fedpriv.core.vectors import DenseUpdates
+from fedpriv.mechanisms.bounded import Bounded, chunks
+from fedpriv.mechanisms.codecs.base import Codec, Surroundings
+from fedpriv.mechanisms.codecs.recoding import flat, kept
+from fedpriv.mechanisms.noise import Setting
+from fedpriv.mechanisms.placements import Central, Placement, Sent, Streams
+from fedpriv.mechanisms.processes import Process, Wrap
+from fedpriv.mechanisms.spending import State
+
+
+def exponential_top_k(
+    scores: np.ndarray, count: int, rho: float, generator: np.random.Generator
+) -> tuple[np.ndarray, Event]:
+    """`count` picks by the exponential mechanism, from scores of sensitivity 1. A pick at ε costs ρ = ε²/8, and
+    one draw of Gumbel noise makes them all (Durfee and Rogers 2019; Cesar and Rogers 2021)."""
+    epsilon = math.sqrt(8 * rho / count)
+    noisy = scores + generator.gumbel(0.0, 2 / epsilon, len(scores))
+    return np.argpartition(-noisy, count - 1)[:count], Concentrated(rho)
+
+
+def above_threshold(
+    excess: np.ndarray, count: int, rho: float, generator: np.random.Generator
+) -> tuple[np.ndarray, Event]:
+    """The first `count` scores of sensitivity 1 that seem to be above 0, in a random order. Each is one run of
+    AboveThreshold (Dwork and Roth 2014) with a threshold of its own, which is ε-DP and so costs ρ = ε²/2."""
+    epsilon = math.sqrt(2 * rho / count)
+    order = generator.permutation(len(excess))
+    noisy = excess[order] + generator.laplace(0.0, 4 / epsilon, len(excess))
+    thresholds = generator.laplace(0.0, 2 / epsilon, count).tolist()
+    found: list[int] = []
+    for position, score in enumerate(noisy.tolist()):
+        if score >= thresholds[len(found)]:
+            found.append(position)
+            if len(found) == count:
+                break
+    return order[found], Concentrated(rho)
+
+
+@dataclass(frozen=True)
+class TopK(Codec):
+    """Selection by the exponential mechanism."""
+
+    keep: float = 0.1
+    share: float = 0.3
+    peak: float = 3.0
+
+    def __post_init__(self) -> None:
+        between("codec.keep", self.keep, 1e-6, 1)
+        fraction("codec.share", self.share)
+        between("codec.peak", self.peak, 1, 1e6)
+
+    def check(self, surroundings: Surroundings) -> None:
+        require(
+            (surroundings.privacy, surroundings.noise) == ("central", "gaussian"),
+            "This `codec` has a trusted server select from the exact sum, for a share of a Gaussian budget: use "
+            "privacy=central with noise=gaussian, or codec=freezing.",
+        )
+        require(
+            not surroundings.secret_sample,
+            "This `codec` pays for a selection, which has no analysis on a secret sample: use "
+            "sampler=min_separation, or privacy.amplification=false.",
+        )
+        require(
+            surroundings.server in ("sgd", "momentum"),
+            f"server={surroundings.server} would take a weight that this `codec` seldom selects for one whose "
+            "updates are tiny, and overshoot when it is selected: use server=momentum or server=sgd.",
+        )
+
+    def placed(self, placement: Placement, setting: Setting) -> Placement:
+        assert isinstance(placement, Central) and placement.process
+        candidates = placement.length - setting.adaptive_clip
+        limit = float(np.float32(min(1.0, self.peak / math.sqrt(candidates))))
+        unanimous = setting.schedule.expected_cohort / math.sqrt(candidates)
+        process = Selecting(placement.process, self, candidates, limit, unanimous)
+        return _Limited(placement.length, placement.wire, process, limit)
+
+    def select(
+        self, scores: np.ndarray, unanimous: float, rho: float, generator: np.random.Generator
+    ) -> tuple[np.ndarray, Event]:
+        """`unanimous` is each score if the whole cohort sent the same flat vector."""
+        return exponential_top_k(scores, kept(self.keep, len(scores)), rho, generator)
+
+
+@dataclass(frozen=True)
+class SparseVector(TopK):
+    """Selection by the sparse vector technique, against a public threshold."""
+
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        between("codec.threshold", self.threshold, 0)
+
+    def select(
+        self, scores: np.ndarray, unanimous: float, rho: float, generator: np.random.Generator
+    ) -> tuple[np.ndarray, Event]:
+        return above_threshold(
+            scores - self.threshold * unanimous, kept(self.keep, len(scores)), rho, generator
+        )
+
+
+@dataclass(frozen=True)
+class _Limited(Central):
+    """Limits each coordinate after the clip, which can only shorten a vector."""
+
+    limit: float = 1.0
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        for chunk in chunks(len(clients), self.length):
+            rows, extra = bounded.rows(chunk)
+            limited = DenseUpdates(rows.clamp_(-self.limit, self.limit), flat(rows.shape[1]))
+            ones = torch.ones_like(rows[:, :1])
+            yield from super().send(Bounded(limited, ones, extra), clients[chunk], streams, summed)
+
+
+@dataclass(frozen=True)
+class Selecting:
+    """A process that selects among the first `candidates` coordinates. A clip bit after them is always released."""
+
+    noise: Process
+    codec: TopK
+    candidates: int
+    limit: float
+    unanimous: float
+
+    correlated = False
+
+    @property
+    def std(self) -> float:
+        return self.noise.std
+
+    @property
+    def drift(self) -> float:
+        return self.noise.drift * math.sqrt(self.codec.keep)
+
+    @property
+    def turn(self) -> Event:
+        return self._with_selection(self.noise.turn)
+
+    def planned(self, number: int, state: State) -> Event:
+        return self._with_selection(self.noise.planned(number, state))
+
+    def first(self, count: int, wrap: Wrap) -> Event:
+        return self.noise.first(count, lambda event: wrap(self._with_selection(event)))
+
+    def add(
+        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
+    ) -> tuple[np.ndarray, State, Event]:
+        noisy, changes, gaussian = self.noise.add(exact, number, state, stream)
+        scores, generator = (
+            np.abs(exact[: self.candidates]) / self.limit,
+            stream.child("selection").generator(),
+        )
+        chosen, paid = self.codec.select(scores, self.unanimous / self.limit, self._rho(gaussian), generator)
+        released = np.arange(len(exact)) >= self.candidates
+        released[chosen] = True
+        return np.where(released, noisy, 0.0), changes, Together((gaussian, paid))
+
+    def _rho(self, gaussian: Event) -> float:
+        assert isinstance(gaussian, Gaussian)
+        return self.codec.share / (1 - self.codec.share) / (2 * gaussian.noise_multiplier**2)
+
+    def _with_selection(self, gaussian: Event) -> Event:
+        return Together((gaussian, Concentrated(self._rho(gaussian))))
