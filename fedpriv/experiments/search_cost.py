@@ -17,13 +17,14 @@ def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> lis
     """A guarantee for each account. Every trial counts as the costliest, even one that failed.
 
     Trials are chosen in the light of earlier ones. An accountant may compose them only where the searched
-    `keys` leave their privacy events as they are; otherwise their budgets are added up, δ included.
+    `keys` leave their privacy events as they are; otherwise, and where a run's own noise adapts, their budgets are
+    added up, δ included.
     """
     tried, costs = [_balances(folder) for folder in trials], []
     for name, last in _balances(final).items():
         terms = last.account
         worst = max((found[name] for found in tried if name in found), key=Balance.epsilon, default=last)
-        if all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
+        if terms.filter_order is None and all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
             events = [*worst.worst_events() * len(trials), *last.worst_events()]
             spent, delta, method = (
                 epsilon(events, terms.delta, terms.accountant),

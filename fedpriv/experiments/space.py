@@ -17,6 +17,7 @@ _SHARED = (
     "eval",
     "public",
     "faults",
+    "tiers",
     "runtime",
     "device",
 )

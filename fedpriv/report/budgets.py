@@ -2,48 +2,55 @@
 
 import contextlib
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from fedpriv.accounting.accountant import ACCOUNTANTS, epsilon
-from fedpriv.accounting.events import Event, Repeated
+from fedpriv.accounting.accountant import METHODS, epsilon
+from fedpriv.accounting.events import Event, Gaussian, counted
 from fedpriv.core.errors import InputError
 
 BASIC = "basic"
+_USUAL_DELTA = 1e-5
+_MOST_FOR_PLD = 4
+"""Distinct events. Each takes PLD a good part of a second, and a noise schedule has one a round."""
 
 
-def curve(events: Sequence[Event], delta: float, accountant: str) -> list[tuple[float, float]]:
-    """(δ, ε) at powers of ten on both sides of `delta`. Every point holds at once."""
-    deltas = [delta * 10.0**power for power in range(-4, 3)]
-    points = [(d, epsilon(events, d, accountant)) for d in deltas if 0 < d <= max(delta, 0.1)]
-    return [(d, spent) for d, spent in points if math.isfinite(spent)]
+def curve(events: Sequence[Event], delta: float, accountant: str) -> tuple[str, list[tuple[float, float]]]:
+    """The accountant that drew it, and (δ, ε) at powers of ten around `delta`. Every point holds at once."""
+    methods = _affordable(events)
+    wanted = "pld" if accountant == "pure" else accountant
+    method = wanted if wanted in methods else "rdp"
+    deltas = [(delta or _USUAL_DELTA) * 10.0**power for power in range(-4, 3)]
+    points = [(d, _tried(events, d, method)) for d in deltas if 0 < d <= max(delta, 0.1)]
+    return method, [(d, spent) for d, spent in points if spent is not None]
 
 
-def by_accountant(events: Sequence[Event], delta: float) -> dict[str, float | None]:
-    """ε under basic composition and each accountant. `None` where one has no analysis of an event."""
-    return {BASIC: _basic(events, delta)} | {name: _tried(events, delta, name) for name in ACCOUNTANTS}
+def by_accountant(events: Sequence[Event], delta: float, accountant: str) -> dict[str, float | None]:
+    """ε under basic composition and each accountant. `None` where one has no analysis of an event at this δ.
+
+    One that would be slow is left out, unless it is the run's own `accountant`.
+    """
+    methods = _affordable(events)
+    found = {name: _tried(events, delta, name) for name in METHODS if name in (*methods, accountant)}
+    if found["pure"] is None:
+        del found["pure"]
+    return {BASIC: _basic(events, delta, methods)} | found
 
 
-def _basic(events: Sequence[Event], delta: float) -> float | None:
+def _affordable(events: Sequence[Event]) -> list[str]:
+    costly = sum(not isinstance(event, Gaussian) for event in counted(events))
+    return [name for name in METHODS if name != "pld" or costly <= _MOST_FOR_PLD]
+
+
+def _basic(events: Sequence[Event], delta: float, methods: Sequence[str]) -> float | None:
     """Each release gets an equal share of δ and its tightest ε at that share, and those ε are added up."""
-    counts = _releases(events)
-    total = 0.0
+    counts = counted(events)
+    share, total = delta / sum(counts.values()), 0.0
     for event, count in counts.items():
-        bounds = [_tried([event], delta / counts.total(), name) for name in ACCOUNTANTS]
-        if all(bound is None for bound in bounds):
+        bounds = [bound for name in methods if (bound := _tried([event], share, name)) is not None]
+        if not bounds:
             return None
-        total += count * min(bound for bound in bounds if bound is not None)
+        total += count * min(bounds)
     return total
-
-
-def _releases(events: Iterable[Event]) -> Counter[Event]:
-    counts: Counter[Event] = Counter()
-    for event in events:
-        times = 1
-        while isinstance(event, Repeated):
-            times, event = times * event.count, event.event
-        counts[event] += times
-    return counts
 
 
 def _tried(events: Sequence[Event], delta: float, accountant: str) -> float | None:

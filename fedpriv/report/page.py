@@ -98,6 +98,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         epsilon=lambda value: rounded_up(value) if math.isfinite(value) else "∞",
         observer=lambda name: OBSERVERS.get(name, name),
+        method=lambda name: name.upper() if name in ("rdp", "pld") else name,
         general=lambda value: ABSENT if value is None else f"{value:.4g}",
         thousands=lambda value: f"{value:,.0f}",
         score=score,

@@ -67,11 +67,17 @@ def _last_scores(record: RunRecord) -> dict[str, float]:
 
 def _account(balance: Balance) -> dict[str, Any]:
     terms, events, spent = balance.account, balance.worst_events(), balance.epsilon()
-    points = budgets.curve(events, terms.delta, terms.accountant) if events and can_draw() else []
-    readings = budgets.by_accountant(events, terms.delta) if events else {}
+    if terms.filter_order is not None:
+        events = []  # they are one path of many, and only the cap holds for all of them
+    drawn_by, points = (
+        budgets.curve(events, terms.delta, terms.accountant) if events and can_draw() else ("", [])
+    )
+    readings = budgets.by_accountant(events, terms.delta, terms.accountant) if events else {}
     return {
         "terms": terms,
+        "unit": terms.unit if terms.tier is None else f"{terms.unit} of tier {terms.tier}",
         "epsilon": spent,
+        "drawn_by": drawn_by,
         "odds": math.exp(min(spent, 100)),
         "curve": run_figures.epsilon_delta(points, terms.delta, spent),
         "readings": readings,

@@ -39,9 +39,10 @@ def by_round(rows: Rows, key: str, label: str, colour: str, *, cap: float | None
 def epsilon_delta(points: Sequence[tuple[float, float]], delta: float, spent: float) -> Markup | None:
     def draw(axes: Any) -> None:
         axes.plot(*zip(*points, strict=True), color=RED)
-        axes.plot([delta], [spent], "o", color=RED, markersize=7, markeredgecolor="white")
-        note = f"ε = {rounded_up(spent)}, δ = {delta:g}"
-        axes.annotate(note, (delta, spent), (5, 7), textcoords="offset points")
+        if delta:
+            axes.plot([delta], [spent], "o", color=RED, markersize=7, markeredgecolor="white")
+            note = f"ε = {rounded_up(spent)}, δ = {delta:g}"
+            axes.annotate(note, (delta, spent), (5, 7), textcoords="offset points")
         axes.set(xlabel="δ", ylabel="ε", ylim=(0, 1.1 * max(value for _, value in points) or 1))
         figures.log_scale(axes, "x")
 

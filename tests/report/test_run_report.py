@@ -80,12 +80,20 @@ def test_a_killed_run_has_a_report_from_its_ledger_without_torch_or_matplotlib(f
             "privacy=distributed cohort=20",
             ["against the server and everyone else", "no analysis of this noise"],
         ),
+        ("noise=laplace clip=fixed", ["δ = 0 for each user", "Pure DP, used by this run"]),
+        ("tiers.epsilons=[1,8]", ["for each user of tier 0", "for each user of tier 1"]),
         ("privacy=local dpsgd.epsilon=2", ["User-level privacy", "Record-level privacy"]),
     ],
 )
 def test_other_modes(tmp_path, overrides, texts):
     page = write_run_report(simulate(tmp_path, "rounds=2", *overrides.split()).folder.path).read_text()
     assert all(text in page for text in texts)
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+def test_noise_that_adapts_has_its_budget_and_no_other_reading(tmp_path):
+    page = write_run_report(simulate(tmp_path, "spending=adaptive", "rounds=3").folder.path).read_text()
+    assert "ε = 4.00, δ" in page and "as a filter" in page and "Basic composition" not in page
 
 
 def test_a_run_of_no_rounds(tmp_path):
@@ -101,13 +109,13 @@ def test_a_folder_that_holds_no_run(tmp_path, capsys):
 
 def test_readings_of_the_events():
     events = [Repeated(4, Repeated(25, Gaussian(10.0)))]
-    found = budgets.by_accountant(events, 1e-5)
+    found = budgets.by_accountant(events, 1e-5, "rdp")
     assert found["basic"] == pytest.approx(100 * dp.get_epsilon_gaussian(10.0, 1e-7))
     assert found["pld"] == pytest.approx(dp.get_epsilon_gaussian(1.0, 1e-5))
     assert found["pld"] < found["rdp"] < found["basic"]
-    for delta, spent in budgets.curve(events, 1e-5, "pld"):
+    for delta, spent in budgets.curve(events, 1e-5, "pld")[1]:
         assert spent == pytest.approx(dp.get_epsilon_gaussian(1.0, delta))
-    assert budgets.by_accountant([Skellam(100.0, 5.0, 20.0)], 1e-5)["pld"] is None
+    assert budgets.by_accountant([Skellam(100.0, 5.0, 20.0)], 1e-5, "rdp")["pld"] is None
 
 
 def test_the_profile_reads_few_of_a_million_clients(tmp_path, monkeypatch):
