@@ -140,7 +140,9 @@ def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[Scores
     secret_turns = canaries.unit == "user" and plan.secret_sample is not None
     models = observers.Rounds(canaries)
     replies = observers.Replies(plan, canaries) if _server_sees_replies(plan, canaries.unit) else None
-    transport = CanaryTransport(run.client_job(), canaries, secret_turns, replies and replies.overhear)
+    transport = CanaryTransport(
+        run.client_job(), canaries, secret_turns, replies.overhear if replies else None
+    )
     while True:
         before = run.checkpoint
         transport.begin(run.ledger.rounds + 1)

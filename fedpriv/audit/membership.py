@@ -105,7 +105,7 @@ def allowance(unit: str, proven: Sequence[Guarantee], noisy_when_empty: bool) ->
     Taking out a record changes its user's update, which is two steps unless users are replaced. So is taking
     out a user, if an empty client still sends its DP-SGD noise.
     """
-    options = []
+    options: list[dict[str, Any]] = []
     for protected in {unit, "user"}:
         relevant = [g for g in proven if g.unit == protected and g.observer == "others"]
         if weakest := max(relevant, key=lambda g: g.epsilon, default=None):

@@ -89,6 +89,14 @@ def _settings(arguments: Sequence[str]) -> tuple[dict[str, Any], Path]:
     )
     rest = [text for text in arguments[1:] if text not in places]
     values, _ = settings_for([as_override("resume", run), *runtime, *rest])
+    require(
+        "pate" not in values, f"{run} is a PATE run, which sends no updates to audit: export it without one."
+    )
+    require(
+        values["data"]["name"] != "python",
+        f"The data of {run} came from Python, so it cannot be loaded again: save it for data=npz, and give "
+        "`fedpriv audit` those settings.",
+    )
     return values, settings_for(places)[1].path if places else run / stored.BESIDE_RUN
 
 

@@ -11,7 +11,7 @@ from fedpriv.audit.directions import Directions
 from fedpriv.mechanisms.samplers import Schedule
 
 
-# Computed with SciPy from the bound of Steinke, Nasr and Jagielski (2023), as jax_privacy's auditing.py has it.
+# Computed independently from the formula of Steinke, Nasr and Jagielski (2023), as in jax_privacy's auditing.py.
 @pytest.mark.parametrize(
     ("canaries", "delta", "epsilon"), [(100, 0.0, 0.702213931), (1000, 1e-4, 0.672984664)]
 )
