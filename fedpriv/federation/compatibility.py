@@ -80,6 +80,11 @@ def _check_spending(plan: Plan) -> None:
         or (settings.accountant == "rdp" and settings.privacy.epsilon is not None),
         f"{spending} runs under a Rényi filter: give privacy.epsilon, with privacy.accountant=rdp.",
     )
+    require(
+        not (settings.spending.filtered and settings.dpsgd.given),
+        f"{spending} stops at a round that depends on the data, which DP-SGD's account does not cover: "
+        "use spending=even or schedule.",
+    )
 
 
 def _check_tiers(plan: Plan) -> None:
@@ -102,6 +107,11 @@ def _check_tiers(plan: Plan) -> None:
     require(
         tiers.by != "rate" or (plan.secret_sample is not None and settings.name("sampler") == "poisson"),
         "tiers.by=rate needs a secret Poisson sample: use sampler=poisson, or tiers.by=clip.",
+    )
+    require(
+        plan.secret_sample is None or plan.secret_sample.adjacency == "add_remove",
+        "In a fixed cohort a strict user displaces one with a larger clip norm, which its tier does not cover: "
+        "use sampler=poisson, or privacy.amplification=false.",
     )
     require(
         tiers.by != "clip" or not settings.clip.extra,

@@ -136,7 +136,8 @@ class Coordinator:
     def _public_metrics(self, number: int, charges: Sequence[Charge]) -> dict[str, Any]:
         metrics: dict[str, Any] = {"round": number, "epsilon": None}
         if balances := self._ledger.after(charges):
-            headline = balances[0].guarantees()[0]
+            same_unit = [b.guarantees()[0] for b in balances if b.account.unit == balances[0].account.unit]
+            headline = max(same_unit, key=lambda guarantee: guarantee.epsilon)
             metrics |= {key: getattr(headline, key) for key in ("epsilon", "delta", "unit", "observer")}
         metrics["clip_norm"] = self._plan.clip_norm(self.checkpoint.mechanism)
         if self._plan.settings.top.seed is not None:

@@ -4,6 +4,7 @@ The server and every client assemble the same plan from the same settings, so a 
 itself what a request will cost it.
 """
 
+import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ import numpy as np
 
 from fedpriv.accounting import rdp
 from fedpriv.accounting.accounts import Account, Charge
-from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted
+from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted, to_json
 from fedpriv.core.checks import require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
@@ -193,8 +194,12 @@ class Plan:
         return Streams(self._public.child("round", number), secret.child("round", number))
 
     def context(self, number: int) -> bytes:
-        """Names this round of this run in protocol messages."""
-        return f"{self.settings.top.public_seed}/{number}".encode()
+        """Names this round of this run in protocol messages, with the noise that each client adds. So clients who
+        were told of different noise cannot agree on keys, and none is summed with others who add less."""
+        drawn = " ".join(to_json(event) for event in self.client_events.values())
+        return (
+            f"{self.settings.top.public_seed}/{number}/{hashlib.sha256(drawn.encode()).hexdigest()}".encode()
+        )
 
     @cached_property
     def _clip_rule(self) -> ClipRule:

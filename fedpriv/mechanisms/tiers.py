@@ -75,7 +75,7 @@ class Tiers:
             Tier(epsilon, index, rate=factor) if self.by == "rate" else Tier(epsilon, index, limit=factor)
             for index, (epsilon, factor) in enumerate(zip(self.epsilons, factors, strict=True))
         ]
-        return sorted(tiers, key=lambda tier: -(tier.epsilon or 0))
+        return sorted(tiers, key=lambda tier: (-(tier.rate or tier.limit), -(tier.epsilon or 0)))
 
     def membership(self, population: int, stream: PublicStream) -> np.ndarray:
         """Each client's tier."""

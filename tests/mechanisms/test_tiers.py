@@ -64,3 +64,16 @@ def test_what_has_no_analysis_is_refused(override, remedy):
 def test_weights_by_size_stop_at_their_public_cap():
     plan = plan_of("weight_cap=100", "clip=fixed")
     assert [moved(plan, 0, size) for size in (0, 25, 100, 10**6)] == pytest.approx([0, 0.25, 1, 1], abs=1e-3)
+
+
+def test_a_smaller_clip_is_refused_in_a_secret_fixed_cohort():
+    with pytest.raises(InputError, match="displaces"):
+        plan_of(*CALIBRATED, "tiers.by=clip", "clip=fixed", "sampler=fixed")
+
+
+def test_the_headline_is_the_tier_that_spent_most(tmp_path):
+    run = simulate(
+        tmp_path, "tiers.epsilons=[10,9]", "tiers.factors=[0.01,0.1]", "privacy.noise_multiplier=1"
+    )
+    spent = [guarantee["epsilon"] for guarantee in run.summary["guarantees"]]
+    assert run.folder.lines("metrics.jsonl")[-1]["epsilon"] == spent[0] > spent[1]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.mechanisms.plans import plan_of
 from tests.support import simulate
 
 FEW = ("client=24", "cohort=12", "rounds=3", "seed=3", "data.features=4")
@@ -44,3 +45,12 @@ def test_too_few_noise_shares_are_never_opened(tmp_path, secagg):
 def test_bytes_are_counted(tmp_path, overrides, width):
     run = simulate(tmp_path, *FEW, "clip=fixed", *overrides)
     assert (run.summary["bytes_up"], run.summary["bytes_down"]) == (50 * width, 50 * 4 + 8)
+
+
+def test_clients_told_of_different_noise_do_not_share_a_protocol_context():
+    noises = (
+        ["privacy=distributed"],
+        ["privacy=distributed", "privacy.noise_multiplier=2"],
+        ["privacy=central"],
+    )
+    assert len({plan_of("secagg=protocol", *noise).context(1) for noise in noises}) == 3
