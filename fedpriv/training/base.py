@@ -56,7 +56,10 @@ class Trainer(Protocol):
         """One line that says which path runs, and why when it is a fallback."""
 
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
-        """Split clients of these sizes into the blocks to train together, as positions in `sizes`."""
+        """Split clients of these sizes into the blocks to train together, as positions in `sizes`.
+
+        In such a block, each client's training takes the form that it would take alone.
+        """
 
     def train(
         self, weights: Tensor, block: ClientBlock, public: PublicStream, secret: SecretStream

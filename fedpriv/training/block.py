@@ -74,32 +74,38 @@ class BlockTrainer:
         ]
 
     def _factoring(self, sizes: np.ndarray) -> dict[int, np.ndarray]:
-        """For each weight that can be tapped, whether clients of these sizes keep it factored."""
+        """For each weight that can be tapped, whether clients of these sizes keep it factored.
+
+        The forms round differently, so a client's must follow from its own size: otherwise one client could
+        change the others' updates, and move the sum by more than its clip norm.
+        """
         uses, epochs = self._design.survey.uses, self._settings.epochs
         if self._factor is not None:
             return {i: np.full(len(sizes), self._factor and uses[i].calls == 1) for i in self._tappable}
-        steps, shapes = -(-sizes // self._settings.batch_size) * epochs, self._local.layout.shapes
-        return {i: costs.factoring_pays(uses[i], shapes[i], sizes * epochs, steps) for i in self._tappable}
+        batches, shapes = -(-sizes // self._settings.batch_size), self._local.layout.shapes
+        padded = batches * np.minimum(sizes, self._settings.batch_size)
+        return {
+            i: costs.factoring_pays(uses[i], shapes[i], padded * epochs, batches * epochs)
+            for i in self._tappable
+        }
 
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         layout, survey, settings = self._local.layout, self._design.survey, self._settings
         widths = np.clip(sizes, 1, settings.batch_size)
-        kinds = costs.width_class(widths)
+        kinds = [costs.width_class(widths)]
         copied = np.full(len(sizes), float(layout.dimension))
         state = sizes * float(self._design.features)
         for index, factored in self._factoring(sizes).items():
             floats = costs.factor_floats(survey.uses[index], layout.shapes[index], sizes * settings.epochs)
             copied -= factored * layout.sizes[index]
             state += factored * floats
-            # A large weight's form is worth a block of its own. A small one's follows the largest client.
-            if layout.sizes[index] * 4 > widths.max(initial=0) * survey.activations:
-                kinds += factored * 64
+            kinds.append(factored)
         gradients = layout.dimension - sum(layout.sizes[index] for index in self._tappable)
         room = np.minimum(
             self._budget.step / (widths * survey.activations + gradients),
             self._budget.state / (state + copied + 1),
         )
-        return costs.pack(sizes, kinds, room)
+        return costs.pack(sizes, np.stack(kinds, axis=1), room)
 
     @torch.enable_grad()
     def train(

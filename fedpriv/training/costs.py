@@ -16,6 +16,8 @@ from fedpriv.training.survey import Survey, Use
 _MEMORY_COST = 24
 # Each step of a factored layer makes a product with every earlier step.
 _MOST_FACTORED_STEPS = 24
+# A smaller weight cannot save what it costs to give its factored clients a block of their own.
+_SMALLEST_FACTORED = 2**12
 # Batches up to this width are not worth a block of their own to save padding.
 _NARROW = 32
 _MOST_CLIENTS = 1024
@@ -40,7 +42,7 @@ class Budget:
 
 def factoring_pays(use: Use, shape: tuple[int, ...], examples: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """For clients that see so many examples in so many steps."""
-    if use.kind not in ("linear", "embedding") or use.calls != 1:
+    if use.kind not in ("linear", "embedding") or use.calls != 1 or math.prod(shape) < _SMALLEST_FACTORED:
         return np.zeros(len(steps), bool)
     width = sum(shape) if use.kind == "linear" else shape[1]
     factored = (examples * use.rows) ** 2 * (width + 2 * _MEMORY_COST)
@@ -64,12 +66,16 @@ def width_class(widths: np.ndarray) -> np.ndarray:
 
 
 def pack(sizes: np.ndarray, kinds: np.ndarray, room: np.ndarray) -> list[np.ndarray]:
-    """Blocks of clients of one kind, largest first. `room`: how many like each one a block can hold."""
+    """Blocks of clients of one kind, largest first.
+
+    `kinds` has a number or a row for each client. `room` is how many like each one a block can hold.
+    """
     if not len(sizes):
         return []
     order = largest_first(sizes)
     blocks = []
-    for run in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
+    changes = np.diff(kinds[order].reshape(len(order), -1), axis=0).any(axis=1)
+    for run in np.split(order, np.flatnonzero(changes) + 1):
         while len(run):
             most = int(min(max(room[run[0]], 1), _MOST_CLIENTS))
             count = math.ceil(len(run) / math.ceil(len(run) / most))

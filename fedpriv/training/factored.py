@@ -15,7 +15,7 @@ from torch.nn import functional
 from fedpriv.training import gram
 from fedpriv.training.convolution import Window
 from fedpriv.training.dense import joined
-from fedpriv.training.products import shared_linear
+from fedpriv.training.products import shared_linear, write_product
 from fedpriv.training.settings import LocalTraining
 from fedpriv.training.updates import Piece
 
@@ -167,7 +167,7 @@ class Factored:
                 continue
             inputs, gradients = self._factors(client)
             if inputs.is_floating_point():
-                torch.mm((gradients * scale).T, inputs, out=row.view_as(self._start))
+                write_product((gradients * scale).T, inputs, row.view_as(self._start))
             else:
                 _add_products(row.zero_().view_as(self._start), inputs, gradients * scale)
 

@@ -165,8 +165,7 @@ class BlockGradients:
         with contextlib.suppress(*(() if self._plain is None else (Exception,))), quiet_vmap():
             found = self._by_example(weights, block, step)
         if found is None:
-            assert self._plain is not None
-            return self._plain.add(sums, weights, block, step, clip_norm)
+            return self._add_halves(sums, weights, block, step, clip_norm)
         gradients, losses = found
         real = to_device(step.real, sums.device)
         norms = sum(
@@ -180,6 +179,27 @@ class BlockGradients:
                 target = total.movedim(2, -1) if self._kinds[index] == "convolution" else total
                 gradients[index].add_to(target, factors, clean)
         return torch.where(real, losses, 0.0).sum(1)
+
+    def _add_halves(
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float
+    ) -> Tensor:
+        """After an error. Only the culprit may change engines, or it would change the others' rounding."""
+        assert self._plain is not None
+        clients, width = step.rows.shape
+        if clients == width == 1:
+            return self._plain.add(sums, weights, block, step, clip_norm)
+        if clients > 1:
+            parts = [(some, 0, width) for some in (slice(clients // 2), slice(clients // 2, None))]
+        else:
+            parts = [(slice(1), 0, width // 2), (slice(1), width // 2, width)]
+        losses = sums.new_zeros(clients)
+        for some, first, stop in parts:
+            counts = np.clip(step.counts[some] - first, 0, stop - first)
+            if counts.any():
+                columns = slice(first, first + int(counts.max()))
+                part = Step(step.rows[some, columns], step.keys[some, columns], counts)
+                losses[some] += self._add_part(sums[some], weights[some], block, part, clip_norm)
+        return losses
 
     def _by_example(
         self, weights: Tensor, block: ClientBlock, step: Step

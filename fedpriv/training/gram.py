@@ -10,6 +10,8 @@ from torch import Tensor
 
 _UNIT = 2.0**-24
 _TINY = torch.finfo(torch.float32).tiny
+# A longer factor could overflow when a clip scales it up, even though its products are small or zero.
+_LONGEST_FACTOR = 2.0**90
 
 
 def rounding(terms: int) -> float:
@@ -34,9 +36,15 @@ def with_summing_error(squared: Tensor, mass: Tensor, terms: int | Tensor) -> Te
 
 
 def precise_squared_norms(inputs: Tensor, gradients: Tensor, terms: int | Tensor) -> Tensor:
-    """[...] from inputs [..., n, in] (or ids [..., n]) and gradients [..., n, out], in float64."""
+    """[...] from inputs [..., n, in] (or ids [..., n]) and gradients [..., n, out], in float64.
+
+    Infinite where float32 could not safely scale the factors and multiply them out.
+    """
     inputs, gradients = inputs.double() if inputs.is_floating_point() else inputs, gradients.double()
-    products = inner(gradients, gradients).mul_(inner(inputs, inputs))
+    products, of_inputs = inner(gradients, gradients), inner(inputs, inputs)
+    longest = torch.maximum(*(each.diagonal(dim1=-2, dim2=-1) for each in (products, of_inputs)))
+    products.mul_(of_inputs)
     mass = products.diagonal(dim1=-2, dim2=-1).sqrt().sum(-1)
     depth = inputs.shape[-1] + gradients.shape[-1] + 2 * gradients.shape[-2]
-    return with_summing_error(products.sum(-1).sum(-1) + depth * 2.0**-52 * mass.square(), mass, terms)
+    bounds = with_summing_error(products.sum(-1).sum(-1) + depth * 2.0**-52 * mass.square(), mass, terms)
+    return bounds.masked_fill((longest.double() > _LONGEST_FACTOR**2).any(-1), torch.inf)

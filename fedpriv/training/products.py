@@ -14,15 +14,16 @@ _NARROW = 16
 
 def shared_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T`. A large one goes to oneDNN, which unlike MKL uses AVX-512 on any vendor's CPU."""
-    if (
-        inputs.device.type == "cpu"
-        and inputs.numel() * len(weight) >= _LARGE
-        and inputs.dtype == torch.float32
-        and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))
-        and _has_onednn()
-    ):
+    if _suits_onednn(inputs, len(weight)):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return functional.linear(inputs, weight)
+
+
+def write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if _suits_onednn(left, right.shape[1]):
+        out.copy_(shared_linear(left, right.T))
+    else:
+        torch.mm(left, right, out=out)
 
 
 def client_linear(inputs: Tensor, weights: Tensor) -> Tensor:
@@ -30,6 +31,16 @@ def client_linear(inputs: Tensor, weights: Tensor) -> Tensor:
     if weights.shape[1] < _NARROW <= inputs.shape[1]:
         return torch.bmm(weights, inputs.mT).mT
     return torch.bmm(inputs, weights.mT)
+
+
+def _suits_onednn(inputs: Tensor, outputs: int) -> bool:
+    return (
+        inputs.device.type == "cpu"
+        and inputs.numel() * outputs >= _LARGE
+        and inputs.dtype == torch.float32
+        and not (inputs.requires_grad or torch.is_autocast_enabled("cpu"))
+        and _has_onednn()
+    )
 
 
 @functools.cache
