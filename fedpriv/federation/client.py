@@ -62,7 +62,9 @@ class ClientStep:
         streams = job.plan.streams(job.secret, request.round)
         weights = torch.tensor(request.weights, device=job.device)
         sizes = job.clients.sizes(request.clients)
-        for positions in self.trainer.blocks(sizes):
+
+        def one_block(positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            """Its updates are freed before the next block trains."""
             clients = request.clients[positions]
             trained = self.trainer.train(weights, job.clients.block(clients), streams.public, streams.secret)
             work.drew("record", trained.event)
@@ -75,6 +77,9 @@ class ClientStep:
             ):
                 work.drew("user", sent.event)
                 yield sent.clients, sent.values
+
+        for positions in self.trainer.blocks(sizes):
+            yield from one_block(positions)
 
 
 class _Work:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedpriv.core.vectors import Updates, squared_row_norms
 
-_CHUNK_NUMBERS = 1 << 19  # rows are built a cache-sized chunk at a time
+_CHUNK_NUMBERS = 1 << 20  # rows are built a cache-sized chunk at a time
 _SLACK = 1 + 1e-5
 
 
@@ -40,8 +40,8 @@ class Bounded:
         """
         rows = self.updates.rows(self.scales, clients)
         broken = ~(squared_row_norms(rows) < self.radius**2 * _SLACK)
-        if broken.any():
-            rows[broken] = 0.0
+        if rows.is_cuda or broken.any():  # a GPU would have to stop for the answer
+            rows.masked_fill_(broken[:, None], 0.0)
         return rows, self.extra[clients].clone()
 
     def weighted(self, weights: Tensor) -> "Bounded":

@@ -31,7 +31,9 @@ def round_within(vector: np.ndarray, limit: float, generator: np.random.Generato
     floor = np.floor(vector)
     remainder = vector - floor
     for _ in range(_ROUNDING_TRIES):
-        candidate = floor + (generator.random(len(vector)) < remainder)
+        candidate = generator.random(len(vector))
+        np.less(candidate, remainder, out=candidate)
+        candidate += floor
         if np.square(candidate).sum() <= limit**2:
             return candidate.astype(np.int64)
     return vector.astype(np.int64)  # towards zero, which always fits
@@ -101,10 +103,10 @@ class Distributed:
             rotated = fft.dct(rows * signs, n=self.length, norm="ortho") * self.scale
             integers = np.empty(rotated.shape, np.int64)
             for index, client in enumerate(clients[chunk]):
-                secret = streams.secret.child("noise", client)
-                share, event = self.noise.draw_share(self.shares, secret.generator())
-                rounding = secret.child("rounding").generator()
-                integers[index] = round_within(rotated[index], self.shares.l2_sensitivity, rounding) + share
+                # The noise comes first, so that it cannot depend on how often the rounding is redrawn.
+                generator = streams.secret.child("noise", client).generator()
+                share, event = self.noise.draw_share(self.shares, generator)
+                integers[index] = round_within(rotated[index], self.shares.l2_sensitivity, generator) + share
             yield Sent(clients[chunk], integers.sum(0) if summed else integers, event)
 
     def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:

@@ -117,12 +117,23 @@ class Central(_Wired):
         return self.process.std if self.process else 0.0
 
     def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
-        if summed and self.bits is None:
-            yield Sent(clients, bounded.total().cpu().numpy(), None)
+        if summed:
+            total = bounded.total() if self.bits is None else self._integer_total(bounded, self.bits)
+            yield Sent(clients, total.cpu().numpy(), None)
             return
         for chunk in chunks(len(clients), self.length):
             parts = tuple(self.wire.write(part) for part in bounded.rows(chunk))
             yield Sent(clients[chunk], _gathered(parts, summed), None)
+
+    def _integer_total(self, bounded: Bounded, bits: int) -> Tensor:
+        """Each client's vector is rounded by itself. The sum is kept no wider than the modulus needs."""
+        kind, extra = torch.int32 if bits <= 32 else torch.int64, bounded.extra.shape[1]
+        total = torch.zeros(self.length, dtype=kind, device=bounded.scales.device)
+        sums = total.split([self.length - extra, extra])
+        for chunk in chunks(len(bounded.scales), self.length):
+            for into, part in zip(sums, bounded.rows(chunk), strict=True):
+                into.add_(self.wire.write(part).sum(0, dtype=kind))
+        return total
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ class _Worker:
         self._handler = factory(job)
         return str(self._handler.description)
 
-    def call(self, argument: Any) -> Any:
-        return self._handler(argument)
+    def call(self, *arguments: Any) -> Any:
+        return self._handler(*arguments)
 
 
 class WorkerPool:
@@ -71,9 +71,10 @@ class WorkerPool:
         self._admit(1)
         return len(self._ready)
 
-    def map(self, arguments: Sequence[Any]) -> Iterator[Any]:
-        """The handler's result for each argument, in order."""
-        calls = [self._submit(index, argument) for index, argument in enumerate(arguments)]
+    def map(self, arguments: Sequence[Any], *common: Any) -> Iterator[Any]:
+        """The handler's result for each argument, in order. `common` follows each, and is stored only once."""
+        stored = [ray.put(value) for value in common]
+        calls = [self._submit(index, argument, *stored) for index, argument in enumerate(arguments)]
         for index, argument in enumerate(arguments):
             for attempt in range(1, _TRIES + 1):
                 actor, call = calls[index]
@@ -89,14 +90,14 @@ class WorkerPool:
                             "of memory, lower runtime.workers."
                         ) from error
                     self._replace(actor)
-                    calls[index] = self._submit(index, argument)
+                    calls[index] = self._submit(index, argument, *stored)
             calls[index] = (None, None)
             yield result
 
-    def _submit(self, index: int, argument: Any) -> tuple[Any, Any]:
+    def _submit(self, index: int, *arguments: Any) -> tuple[Any, Any]:
         position = index % self.width
         actor = self._ready[position]
-        return actor, actor.call.remote(argument)
+        return actor, actor.call.remote(*arguments)
 
     def _spawn(self) -> None:
         threads = max(1, int(self._resources["num_cpus"]))

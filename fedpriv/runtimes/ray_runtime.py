@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from fedpriv.data.base import Clients
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.run import Run
+from fedpriv.mechanisms.mechanism import State
 from fedpriv.runtimes.base import Watcher, drive
 from fedpriv.runtimes.inprocess import torch_threads
 from fedpriv.runtimes.ray_session import ray_session, require_ray
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from fedpriv.runtimes.ray_pool import Factory, WorkerPool
 
 Memory = dict[int, bytes]
+Model = tuple[np.ndarray, State]
+
+_INLINE_BYTES = 100_000  # Ray sends less than this inside the call, and copies more into the object store
 
 
 class _Handler:
@@ -29,8 +33,10 @@ class _Handler:
         self._step = ClientStep(job)
         self.description = self._step.trainer.description
 
-    def __call__(self, work: tuple[Request, Memory]) -> tuple[Reply, Memory]:
+    def __call__(self, work: tuple[Request, Memory], model: Model | None = None) -> tuple[Reply, Memory]:
         request, memory = work
+        if model is not None:
+            request = replace(request, weights=model[0], state=model[1])
         return self._step.handle(request, memory), memory
 
 
@@ -45,8 +51,9 @@ def balanced(clients: np.ndarray, sizes: np.ndarray, shards: int) -> list[np.nda
 class RayTransport:
     remote = False
 
-    def __init__(self, pool: "WorkerPool", clients: Clients) -> None:
-        self._pool, self._clients = pool, clients
+    def __init__(self, pool: "WorkerPool", clients: Clients, *, repeatable: bool = False) -> None:
+        """If `repeatable`, the shards stay as they are when workers die, and so does every rounding."""
+        self._pool, self._clients, self._repeatable = pool, clients, repeatable
         self._memory: Memory = {}
         self.description = pool.description
 
@@ -54,9 +61,14 @@ class RayTransport:
         return None
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        shards = balanced(request.clients, self._clients.sizes(request.clients), self._pool.width)
+        count = self._pool.size if self._repeatable else self._pool.width
+        shards = balanced(request.clients, self._clients.sizes(request.clients), count)
+        common: list[Model] = []
+        weights, state = request.weights, request.state
+        if weights is not None and sum(each.nbytes for each in (weights, *state.values())) > _INLINE_BYTES:
+            common, request = [(weights, state)], replace(request, weights=None, state={})
         work = [(request.to(shard), self._recall(shard)) for shard in shards]
-        for reply, memory in self._pool.map(work):
+        for reply, memory in self._pool.map(work, *common):
             self._memory.update(memory)
             yield reply
 
@@ -76,7 +88,8 @@ class RayRuntime:
     def execute(self, run: Run, watcher: Watcher) -> None:
         job = run.client_job()
         with self._pool(_Handler, job) as pool:
-            drive(run, RayTransport(pool, job.clients), watcher)
+            seeded = run.plan.settings.top.seed is not None
+            drive(run, RayTransport(pool, job.clients, repeatable=seeded), watcher)
 
     @contextlib.contextmanager
     def _pool(self, factory: "Factory", job: ClientJob) -> Iterator["WorkerPool"]:
