@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from fedpriv.accounting.accounts import Guarantee
+from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.audit import stored
 from fedpriv.audit.options import Options
 from fedpriv.core.checks import require
@@ -126,12 +126,13 @@ def _lines(audit: Mapping[str, Any]) -> list[str]:
         title = f"ε for each {audit['unit']}{tier}, δ = {audit['delta']:g}"
         lines += ["", f"{title:<36}{'lower (95%)':>12}{'estimate':>12}{'proven':>12}"]
         for name, found in observers.items():
-            estimate, upper = shown(found["epsilon_estimate"], "∞"), shown(found["epsilon_upper"], "none")
+            estimate = shown(found["epsilon_estimate"], "∞")
+            upper = "none" if found["epsilon_upper"] is None else rounded_up(found["epsilon_upper"])
             lines.append(f"  {OBSERVERS[name]:<34}{found['epsilon_lower']:>12.2f}{estimate:>12}{upper:>12}")
         if audit["epsilon_ceiling"] <= (audit["epsilon_upper"] or 0):
             lines.append(
                 f"This audit could not have failed: perfect guesses show only ε ≥ {audit['epsilon_ceiling']:.2f}. "
-                "Audit a smaller privacy.epsilon."
+                "Audit a smaller privacy.epsilon, or more audit.canaries (at most one for each trainable weight)."
             )
     if membership := audit.get("membership"):
         lines += ["", f"{'Membership inference':<36}{'AUC':>12}{'TPR at 1%':>12}{'at 0.1%':>12}"]
