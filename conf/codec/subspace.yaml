@@ -1,6 +1,7 @@
-# Updates within the leading directions of updates on public data. It needs public.fraction.
+# Updates within the leading directions of updates on public data. It needs public.fraction or a path.
 name: subspace
 dimension: 100  # numbers sent; each adds one copy of the model to the download
 refresh: 5  # rounds from one basis to the next
-sets: 1  # cut the public data into this many consecutive sets, and use the one nearest the clients' updates
+path: null  # public data in the form of data.path, or a folder with one entry for each set; null is the public split
+sets: 1  # of public data; the one nearest the clients' updates is chosen privately
 probes: 2  # with several sets: the first rounds, which measure their distances and do not train

@@ -12,44 +12,76 @@ from fedpriv.accounting import events as ev
 from fedpriv.config.compose import groups
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
+from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ArrayClients
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Request
 from fedpriv.federation.planner import make_plan
 from fedpriv.federation.settings import Settings
 from fedpriv.mechanisms import bounded, clippers, noise
+from fedpriv.mechanisms.codecs.base import Frame
 from tests.mechanisms.plans import FIXED_NOISE, layout_of, plan_of, streams_of, total_of
 from tests.support import planned, values
 
-SLOTS = ("sampler", "clip", "noise", "spending", "secagg", "codec")
+SLOTS = ("sampler", "clip", "noise", "spending", "secagg")
+CODECS = [name for name in groups()["codec"] if name != "none"]
 USER_LEVEL = ("central", "local", "distributed")
 SMALL = ("cohort=10", "rounds=10", "privacy.epsilon=1e4")
 LAYOUT = layout_of((40, 50), (50,))
+# Codecs keep many coordinates and bits here, so that a few draws measure the noise and not the rounding.
+WIDE = {"keep": 0.5, "rank": 16, "dimension": 400, "bits": 8}
+
+
+def accepted(settings):
+    try:
+        return make_plan(Settings(settings), LAYOUT, 100, 6000)
+    except InputError:
+        return None
+
+
+def part(slot, name):
+    return values(f"{slot}={name}")[slot]
 
 
 def accepted_plans(mode):
     """Every way to fill the slots that the planner does not refuse."""
     base = values(f"privacy={mode}", *SMALL, base=FIXED_NOISE)
-    choices = [[values(f"{slot}={name}")[slot] for name in groups()[slot]] for slot in SLOTS]
-    for parts in itertools.product(*choices):
-        try:
-            yield make_plan(Settings(base | dict(zip(SLOTS, parts, strict=True))), LAYOUT, 100, 6000)
-        except InputError:
-            continue
+    for parts in itertools.product(*([part(slot, name) for name in groups()[slot]] for slot in SLOTS)):
+        if plan := accepted(base | dict(zip(SLOTS, parts, strict=True))):
+            yield plan
 
 
-def hostile_updates(norm):
+def codec_plans(codec):
+    """A few plans that between them pair the codec with every mode and every choice that it accepts."""
+    wide = {key: WIDE.get(key, value) for key, value in part("codec", codec).items()}
+    waiting = [(slot, part(slot, name)) for slot in SLOTS for name in groups()[slot]]
+    for mode, *own in [("central", "sampler=min_separation", "clip=fixed"), *zip(USER_LEVEL)]:
+        base = values(f"privacy={mode}", *SMALL, *own, base=FIXED_NOISE) | {"codec": wide}
+        while accepted(base):
+            changes = {}
+            for slot, choice in waiting:
+                if slot not in changes and accepted(base | changes | {slot: choice}):
+                    changes[slot] = choice
+            waiting = [pair for pair in waiting if pair not in changes.items()]
+            yield accepted(base | changes)
+            if not any(accepted(base | dict([pair])) for pair in waiting):
+                break
+
+
+def hostile_updates(plan):
     generator = torch.Generator().manual_seed(0)
     dense = torch.randn(LAYOUT.dimension, generator=generator)
-    dense /= dense.norm()
+    frame = Frame(LAYOUT, plan.mechanism.initial_state(), streams_of(plan).public)
+    coded = plan.settings.codec.encode(DenseUpdates(dense[None].clone(), LAYOUT), frame)
+    dense *= plan.settings.clip.norm / float(coded.squared_norms().sum().sqrt())  # at the clip, once coded
     spike = torch.zeros_like(dense)
     spike[0] = 1
-    return [dense * 1e6, dense * norm * 0.999, spike * 1e15, dense.sign() * 1e3, dense * torch.nan]
+    return [dense * 1e7, dense * 0.999, spike * 1e15, dense.sign() * 1e3, dense * torch.nan]
 
 
-def observed(plan, update, seed=0):
+def observed(plan, update, seed=0, exact=False):
     """What the observer sees when one client has this update, and the event emitted. Only the noise of the
-    clients that the guarantee counts on is included."""
+    clients that the guarantee counts on is included, and with `exact` not the server's."""
     mechanism = plan.mechanism
     rows = torch.zeros(getattr(mechanism.placement, "honest", 1), LAYOUT.dimension)
     rows[0] = update
@@ -57,12 +89,12 @@ def observed(plan, update, seed=0):
     total, emitted = total_of(plan, rows, mechanism.initial_state(), streams)
     seen, _, event = mechanism.noisy_sum(total, mechanism.initial_state(), 1, streams)
     (event,) = (emitted | {event}) - {None}
-    return seen, event
+    return mechanism.placement.read(total, streams) if exact else seen, event
 
 
 def claimed_multiplier(event):
     match event:
-        case ev.Gaussian(z):
+        case ev.Gaussian(z) | ev.Together((ev.Gaussian(z), ev.Concentrated())):
             return z
         case ev.Laplace(z):
             return z * math.sqrt(2)
@@ -73,31 +105,59 @@ def claimed_multiplier(event):
     raise AssertionError(f"Teach this test what {event} claims.")
 
 
+def measured_sensitivity(plan):
+    """The same seed gives the same noise, so a difference is the signal alone."""
+    if plan.settings.name("codec") == "quantised" and plan.placement.client_event:
+        # Rounding after a client's noise is post-processing, which test_quantised.py checks.
+        plan = accepted(plan.settings.values | {"codec": part("codec", "none")})
+    # A selection shows other coordinates of each sum, so the sums are compared before it.
+    limit = getattr(plan.placement.process, "limit", None)
+    updates = hostile_updates(plan)
+    replaced = plan.accounts[0].adjacency == "replace_one"
+    seen, neighbours = (
+        [observed(plan, update, exact=bool(limit))[0] for update in side]
+        for side in (updates, [-update for update in updates] if replaced else [0.0])
+    )
+    moves = [one - other for one in seen for other in neighbours]
+    assert not limit or max(np.abs(move[: LAYOUT.dimension]).max() for move in moves) <= limit
+    sensitivity = max(np.linalg.norm(move, plan.norm_order) for move in moves)
+    bound = getattr(getattr(plan.placement, "shares", None), "l2_sensitivity", None)
+    assert sensitivity <= (bound / plan.placement.scale if bound else 2 if replaced else 1)
+    return sensitivity
+
+
 def check_contract(plan):
     nothing, event = observed(plan, 0.0)
     assert event == (plan.placement.client_event or plan.placement.process.planned(1, {}))
-    # The same seed gives the same noise, so a difference is the signal alone.
-    updates = hostile_updates(plan.settings.clip.norm)
-    seen = [observed(plan, update)[0] for update in updates]
-    replaced = plan.accounts[0].adjacency == "replace_one"
-    neighbours = [observed(plan, -update)[0] for update in updates] if replaced else [nothing]
-    sensitivity = max(np.linalg.norm(one - other, plan.norm_order) for one in seen for other in neighbours)
-    bound = getattr(getattr(plan.mechanism.placement, "shares", None), "l2_sensitivity", None)
-    assert sensitivity <= (bound / plan.mechanism.placement.scale if bound else 2 if replaced else 1)
-    std = np.concatenate([nothing, *(observed(plan, 0.0, seed)[0] for seed in (1, 2, 3))]).std()
-    assert std / sensitivity == pytest.approx(claimed_multiplier(event), rel=0.04)
+    selects = isinstance(event, ev.Together)
+    more = range(1, math.ceil(8000 * (1 + selects) / len(nothing)))
+    draws = np.concatenate([nothing, *(observed(plan, 0.0, seed)[0] for seed in more)])
+    assert draws.any()
+    std = draws[draws != 0].std() if selects else draws.std()
+    assert std / measured_sensitivity(plan) == pytest.approx(claimed_multiplier(event), rel=0.04)
+
+
+def check_all(plans):
+    for plan in plans:
+        try:
+            check_contract(plan)
+        except AssertionError as error:
+            error.add_note(str({slot: plan.settings.name(slot) for slot in ("privacy", *SLOTS)}))
+            raise
 
 
 @pytest.mark.parametrize("mode", USER_LEVEL)
 def test_every_user_level_mechanism_keeps_its_contract(mode):
     plans = list(accepted_plans(mode))
     assert len(plans) >= 20
-    for plan in plans:
-        try:
-            check_contract(plan)
-        except AssertionError as error:
-            error.add_note(str({slot: plan.settings.name(slot) for slot in SLOTS}))
-            raise
+    check_all(plans)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_every_codec_keeps_the_contract(codec):
+    plans = list(codec_plans(codec))
+    assert len(plans) >= 3
+    check_all(plans)
 
 
 def test_no_private_mode_is_left_out():
@@ -113,7 +173,11 @@ def weakened(real, factor):
 
 
 @pytest.mark.parametrize(
-    "choice", [*(f"privacy={mode}" for mode in USER_LEVEL), "noise=laplace", "noise=blt", "spending=adaptive"]
+    "choice",
+    [
+        *(f"privacy={mode}" for mode in USER_LEVEL),
+        *("noise=laplace", "noise=blt", "spending=adaptive", "codec=top_k"),
+    ],
 )
 @pytest.mark.parametrize("bug", ["no noise", "nine tenths of the noise", "no clip"])
 def test_the_contract_catches_a_planted_bug(monkeypatch, choice, bug):

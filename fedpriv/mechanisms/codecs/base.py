@@ -13,8 +13,19 @@ from fedpriv.mechanisms.spending import State
 from fedpriv.secagg.base import Summation
 
 Guide = Callable[[], Tensor]
-"""Trains on the declared public data from the current model, and returns those updates as [n, d],
-in the data's own order."""
+"""Trains on the declared public data from the current model, and returns those updates as [n, d]:
+as many from each set, one set after another."""
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What a codec wants of its guide."""
+
+    rows: int
+    """The most updates from each set."""
+    sets: int
+    path: str | None
+    """Of the public data, where it is not the run's public split."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,7 @@ class Surroundings:
     secagg: str
     server: str
     secret_sample: bool
-    public_data: bool
+    public_data: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,9 +58,8 @@ class Codec:
     `server.` for what clients do not need."""
 
     @property
-    def guide_rows(self) -> int:
-        """The most updates that it wants of its guide."""
-        return 0
+    def guidance(self) -> Guidance | None:
+        return None
 
     def check(self, surroundings: Surroundings) -> None:
         """Refuse a combination that is not private or not valid."""

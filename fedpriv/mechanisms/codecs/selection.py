@@ -16,6 +16,7 @@ from fedpriv.core.checks import between, fraction, require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.mechanisms.bounded import Bounded, chunks
+from fedpriv.mechanisms.clippers import MARGIN
 from fedpriv.mechanisms.codecs.base import Codec, Surroundings
 from fedpriv.mechanisms.codecs.recoding import flat, kept
 from fedpriv.mechanisms.noise import Setting
@@ -85,7 +86,7 @@ class TopK(Codec):
     def placed(self, placement: Placement, setting: Setting) -> Placement:
         assert isinstance(placement, Central) and placement.process
         candidates = placement.length - setting.adaptive_clip
-        limit = float(np.float32(min(1.0, self.peak / math.sqrt(candidates))))
+        limit = min(1.0, self.peak / math.sqrt(candidates))
         unanimous = setting.schedule.expected_cohort / math.sqrt(candidates)
         process = Selecting(placement.process, self, candidates, limit, unanimous)
         return _Limited(placement.length, placement.wire, process, limit)
@@ -122,9 +123,10 @@ class _Limited(Central):
     limit: float = 1.0
 
     def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        limit = self.limit * MARGIN
         for chunk in chunks(len(clients), self.length):
             rows, extra = bounded.rows(chunk)
-            limited = DenseUpdates(rows.clamp_(-self.limit, self.limit), flat(rows.shape[1]))
+            limited = DenseUpdates(rows.clamp_(-limit, limit), flat(rows.shape[1]))
             ones = torch.ones_like(rows[:, :1])
             yield from super().send(Bounded(limited, ones, extra), clients[chunk], streams, summed)
 

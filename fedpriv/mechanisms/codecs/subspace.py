@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedpriv.core.checks import between, require
 from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide, Surroundings
+from fedpriv.mechanisms.codecs.base import Codec, Frame, Guidance, Guide, Surroundings
 from fedpriv.mechanisms.codecs.recoding import flat, received, recoded, refuse_correlated_noise
 from fedpriv.mechanisms.spending import State
 
@@ -29,6 +29,7 @@ class Subspace(Codec):
     refresh: int = 5
     sets: int = 1
     probes: int = 2
+    path: str | None = None
 
     def __post_init__(self) -> None:
         between("codec.sets", self.sets, 1, 16)
@@ -37,16 +38,12 @@ class Subspace(Codec):
         between("codec.probes", self.probes, 1)
 
     @property
-    def guide_rows(self) -> int:
-        return self.sets * max(256, 2 * self.dimension)
+    def guidance(self) -> Guidance:
+        return Guidance(max(256, 2 * self.dimension), self.sets, self.path)
 
     def check(self, surroundings: Surroundings) -> None:
         refuse_correlated_noise("subspace", surroundings)
         weights = surroundings.layout.dimension
-        require(
-            surroundings.public_data,
-            "codec=subspace takes its basis from public data: declare a share, such as public.fraction=0.02.",
-        )
         require(
             self.dimension <= weights,
             f"codec.dimension={self.dimension} is more than the model's {weights:,} weights: lower it.",
