@@ -16,10 +16,8 @@ def check(plan: Plan) -> None:
     names = {
         group: settings.name(group) for group in ("privacy", "clip", "noise", "spending", "secagg", "server")
     }
-    secret, public_data = plan.secret_sample is not None, bool(settings.values["public"]["fraction"])
-    settings.codec.check(
-        Surroundings(layout=plan.layout, secret_sample=secret, public_data=public_data, **names)
-    )
+    secret = plan.secret_sample is not None
+    settings.codec.check(Surroundings(layout=plan.layout, secret_sample=secret, **names))
 
 
 def can_cap(plan: Plan) -> bool:

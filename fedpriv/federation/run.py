@@ -36,6 +36,7 @@ class Run:
         settings = settings.filled({"train.lr": getattr(workload.model, "local_lr", None)})
         self.plan = make_plan(settings, Layout.of(workload.model), clients.population, clients.examples)
         hidden_state.check(self.plan, workload)
+        self._guide = PublicGuide(self.plan, workload)
         self.workload, self.destination = workload, destination
         self.folder = RunFolder(destination.path)
         self.summary: dict[str, Any] = {}
@@ -61,7 +62,7 @@ class Run:
                 self.ledger,
                 self._secret,
                 self.workload.score,
-                PublicGuide(self.plan, self.workload),
+                self._guide,
             )
             self._refresh_files()
             self._stack = stack.pop_all()
