@@ -119,7 +119,8 @@ def test_an_unenrolled_key_and_a_revoked_key_are_refused(fed):
 
 def test_distributed_dp_outlives_a_device_killed_mid_round(fed):
     before = fed.sent()
-    run = fed.run("distributed", "privacy=distributed", "rounds=2", "privacy.epsilon=1")
+    # A device that dies halfway through an upload costs the round its whole deadline.
+    run = fed.run("distributed", "privacy=distributed", "rounds=2", "privacy.epsilon=1", "--deadline", "40")
     until(lambda: fed.sent()["east"] > before["east"], pause=0.01)
     fed.kill("east")
     kept = fed.ledger_rows("east")
