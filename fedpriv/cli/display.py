@@ -1,5 +1,6 @@
 """What a person sees of a run: the plan, the progress and the summary."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -23,8 +24,7 @@ _ENDINGS = {
     "failed": "Failed after {rounds:,} rounds, which are kept. Once mended, continue with resume={folder}",
 }
 _SCORES = ("accuracy", "auc", "perplexity", "rmse")
-_UNSHOWN = ("loss", "balanced_accuracy", "recall", "epsilon", "delta", "clip_norm")
-"""What remains of a round's numbers is the user's own metrics."""
+_UNSHOWN = ("loss", "balanced_accuracy", "recall")
 
 
 class Display:
@@ -63,6 +63,7 @@ class Display:
                 ),
                 ("Rounds", [words.sampling]),
                 ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in forecast(plan)]),
+                ("", words.beside),
                 ("Trust", [words.trust]),
                 ("Noise", words.noise),
                 ("Note", words.warnings),
@@ -106,7 +107,8 @@ class Display:
     def _warn_of_budget(self) -> None:
         for balance in self._run.ledger.balances.values() if self._warn else ():
             cap = balance.account.cap
-            last_turn = balance.most_turns() == self._run.plan.participation_cap
+            plan = self._run.plan
+            last_turn = not plan.secret_sample and balance.most_turns() == plan.participation_cap
             if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or last_turn):
                 self._warn = False
                 self._line(
@@ -127,6 +129,7 @@ class Display:
             [
                 ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
                 ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
+                ("", summary["statement"].get("beside", ())),
                 ("Note", [*notes, *summary["statement"]["warnings"]]),
                 ("Folder", [str(folder)]),
             ],
@@ -164,6 +167,8 @@ class Display:
 
 
 def _scores(metrics: Mapping[str, Any]) -> str:
+    """The chief scores and the user's own. A round's metrics list its scores before its number."""
+    metrics = dict(itertools.takewhile(lambda item: item[0] != "round", metrics.items()))
     return "  ".join(
         f"{name} {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
         for name in (*_SCORES, *(name for name in metrics if name not in (*_SCORES, *_UNSHOWN)))

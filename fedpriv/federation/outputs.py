@@ -82,6 +82,8 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         values = [row[key] for row in diagnostics if isinstance(row.get(key), int | float)]
         return statistics.median(values) if values else None
 
+    # The protocol's messages grow with the realised cohort, which a secret sample must not give away.
+    telling = plan.secret_sample is not None and settings.secagg.shows_neighbours
     summary = {
         "format": files.FORMAT,
         "status": status,
@@ -99,8 +101,8 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         "noise_multiplier": settings.privacy.noise_multiplier if plan.accounts else None,
         "max_participations": plan.participation_cap,
         "seconds_per_round": median("seconds"),
-        "bytes_up": median("bytes_up"),
-        "bytes_down": median("bytes_down"),
+        "bytes_up": None if telling else median("bytes_up"),
+        "bytes_down": None if telling else median("bytes_down"),
         "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
     }
     write_profile(folder, workload, weights, rounds)

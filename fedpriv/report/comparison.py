@@ -164,9 +164,10 @@ def _plots(results: Results, arms: Sequence[dict[str, Any]], units: Sequence[str
             functools.partial(drawn.frontier, results=results, unit=unit), height=tallest
         )
     if units:
-        with figures.canvas(1.6 + 3.8 * len(units), tallest + 0.7) as drawing:
+        alone = len(units) == 1
+        with figures.canvas(8.4 if alone else 4.6 * len(units), 4.0 if alone else tallest + 0.7) as drawing:
             for axes, unit in zip(drawing.subplots(1, len(units), squeeze=False)[0], units, strict=True):
-                drawn.frontier(axes, results, unit)
+                drawn.frontier(axes, results, unit, legend_beside=alone)
                 axes.set_title(f"{unit.capitalize()}-level privacy", fontweight="bold")
             figures.save(drawing, results.folder / _FIGURES / "frontier")
     rows: dict[str, figures.Draw] = {"arms": functools.partial(drawn.arm_dots, results=results)}

@@ -59,7 +59,7 @@ def units_of(series: Sequence[Series]) -> list[str]:
     return sorted({one.unit for one in series if one.unit}, reverse=True)
 
 
-def frontier(axes: Any, results: Results, unit: str) -> None:
+def frontier(axes: Any, results: Results, unit: str, *, legend_beside: bool = False) -> None:
     """The score against the ε that was spent, on one scale for all units."""
     every = series_of(results)
     spent: set[float] = set()
@@ -98,7 +98,11 @@ def frontier(axes: Any, results: Results, unit: str) -> None:
     blanks = axes.plot(
         *([], [], " ") * (_legend_rows(results) - len(labels))
     )  # so that the panels are as tall
-    place = {"loc": "upper left", "bbox_to_anchor": (0, -0.2), "borderaxespad": 0}
+    place = {
+        "loc": "upper left",
+        "bbox_to_anchor": (1.03, 1) if legend_beside else (0, -0.2),
+        "borderaxespad": 0,
+    }
     axes.legend([*handles, *blanks], [*labels, *" " * len(blanks)], **place)
 
 

@@ -4,6 +4,7 @@ It is meant to be shown around, so it holds no note on the data, no client's num
 a round's realised cohort size follows: not the counts, the share that was clipped, or a round's time.
 """
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from fedpriv.report.page import can_draw, settings_rows, write_page
 from fedpriv.report.record import RunRecord
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
-_NOT_SCORES = ("round", "epsilon", "delta", "clip_norm")
 _UNUSED_BY_PATE = ("server", "sampler", "codec", "clip", "noise", "dpsgd", "tiers", "spending", "cohort")
 _STATUS = {
     "completed": "Completed",
@@ -62,7 +62,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
 
 def _last_scores(record: RunRecord) -> dict[str, float]:
     last: dict[str, Any] = next((row for row in reversed(record.metrics) if "loss" in row), {})
-    return {key: value for key, value in last.items() if type(value) is float and key not in _NOT_SCORES}
+    return dict(itertools.takewhile(lambda item: item[0] != "round", last.items()))  # scores come first
 
 
 def _account(balance: Balance) -> dict[str, Any]:
@@ -91,8 +91,8 @@ def _diagnostics(record: RunRecord, accuracy: float | None) -> dict[str, Any]:
     )
     levels = np.quantile(clients["values"], [0.1, 0.5, 0.9]).tolist() if clients else None
     return {
-        "bytes_up": record.median("bytes_up"),
-        "bytes_down": record.median("bytes_down"),
+        "bytes_up": record.summary.get("bytes_up"),
+        "bytes_down": record.summary.get("bytes_down"),
         "seconds": record.median("seconds"),
         "noised": any(row.get("noise_norm") for row in record.diagnostics),
         "signal_figure": run_figures.signal_and_noise(record.diagnostics),

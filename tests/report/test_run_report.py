@@ -81,6 +81,7 @@ def test_a_killed_run_has_a_report_from_its_ledger_without_torch_or_matplotlib(f
             ["against the server and everyone else", "no analysis of this noise"],
         ),
         ("noise=laplace clip=fixed", ["δ = 0 for each user", "Pure DP, used by this run"]),
+        ("noise=blt sampler=min_separation clip=fixed", ["zero-out adjacency", "Basic composition"]),
         ("tiers.epsilons=[1,8]", ["for each user of tier 0", "for each user of tier 1"]),
         ("privacy=local dpsgd.epsilon=2", ["User-level privacy", "Record-level privacy"]),
     ],
@@ -94,6 +95,16 @@ def test_other_modes(tmp_path, overrides, texts):
 def test_noise_that_adapts_has_its_budget_and_no_other_reading(tmp_path):
     page = write_run_report(simulate(tmp_path, "spending=adaptive", "rounds=3").folder.path).read_text()
     assert "ε = 4.00, δ" in page and "as a filter" in page and "Basic composition" not in page
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+@pytest.mark.parametrize("secret", [True, False])
+def test_the_protocols_bytes_are_withheld_under_a_secret_sample(tmp_path, secret):
+    run = simulate(
+        tmp_path, "secagg=protocol", "rounds=1", "cohort=12", "seed=0", f"privacy.amplification={secret}"
+    )
+    assert (run.summary["bytes_up"] is None) == (run.summary["bytes_down"] is None) == secret
+    assert ("Bytes up" not in write_run_report(tmp_path).read_text()) == secret
 
 
 def test_a_run_of_no_rounds(tmp_path):
