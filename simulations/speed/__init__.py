@@ -1,0 +1,1 @@
+"""The parts of `bench_speed.py`. Each measurement runs in a process of its own."""
