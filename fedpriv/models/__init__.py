@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedpriv.core.checks import one_of, require
+from fedpriv.core.checks import one_of
 from fedpriv.core.parts import Registry
 from fedpriv.models.base import ModelSpec
 from fedpriv.models.custom import Custom
 
-__all__ = ["MODELS", "ModelSpec", "model_from_config", "on_device"]
+__all__ = ["MODELS", "ModelSpec", "model_from_config"]
 
 MODELS: Registry[ModelSpec] = Registry(
     "model",
@@ -35,8 +35,6 @@ _WITH_FIXED_FEATURES: Registry[ModelSpec] = Registry(
         "checkpoint": "fedpriv.models.pretrained.checkpoint:Checkpoint",
     },
 )
-_SOURCE_KEYS = {"pretrained": "backbone", "checkpoint": "path"}
-"""For the models that read files, or download them: the key that says which."""
 
 
 def model_from_config(values: Mapping[str, Any]) -> ModelSpec:
@@ -49,31 +47,3 @@ def model_from_config(values: Mapping[str, Any]) -> ModelSpec:
             return Custom(values.get("_target_"), arguments)
         one_of("model", values.get("name"), [*MODELS.classes, *_WITH_FIXED_FEATURES.classes, "custom"])
     return MODELS.build(values)
-
-
-def on_device(
-    values: Mapping[str, Any], *, backbone: str | None = None, target: str | None = None
-) -> dict[str, Any]:
-    """A server's model settings, made safe to build: they name no file, download or code of its choosing.
-
-    `backbone` is the folder, file or name that the device's owner installed, and `target` the import path of
-    the network that the owner allows. Building then checks the files against the server's `digest`.
-    """
-    safe, key = dict(values), _SOURCE_KEYS.get(str(values.get("name")))
-    if values.get("name") == "custom" or values.get("_target_") is not None:
-        require(
-            target is not None,
-            "The server trains a network that is not built in: install its code, and name it in the device's settings.",
-        )
-        safe["_target_"] = target
-    if key is not None:
-        require(
-            backbone is not None,
-            f"The server starts from pretrained weights, {str(values.get(key))[:200]!r}, and a device never fetches "
-            "them at its word: install them, and name them in the device's settings.",
-        )
-        require(
-            bool(values.get("digest")), "The server gave no model.digest to check the installed weights by."
-        )
-        safe[key] = backbone
-    return safe

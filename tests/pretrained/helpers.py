@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients
+from fedpriv.deploy.policy import Policy
+from fedpriv.deploy.terms import Installed, vetted
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
 from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import build_model, load_data
-from fedpriv.models import on_device
+from fedpriv.federation.workload import build_model
+from fedpriv.runtimes.flower.records import briefing
+from tests.support import values
 
 QUICK = (
     "runtime=inprocess",
@@ -39,19 +41,25 @@ def rebuilt(run):
     return model.eval()
 
 
-def simulated_and_device_updates(run, backbone):
-    """Client 0's, from the simulation's job, and from the whole model on that client's raw inputs."""
-    job, values = run.client_job(), run.plan.settings.values
-    settings = Settings(values | {"model": on_device(values["model"], backbone=backbone)})
-    model, block = (
-        build_model(settings, run.workload.data.task),
-        load_data(run.plan.settings).clients.block(np.arange(1)),
-    )
-    assert Layout.of(model) == run.plan.layout
-    x, y = block.x[block.rows], block.y[block.rows]
+def on_a_device(run, *owners_keys):
+    """The terms that a device started with these keys draws from the server's briefing, and its examples."""
+    own = values(base=owners_keys)
+    installed = Installed(own, Settings(own).data.read)
+    policy = Policy(unit=run.plan.settings.privacy.unit, min_cohort=1)
+    terms = vetted(briefing(run.plan, run.workload.data), policy, installed)
+    return terms, installed.read(terms.schema)
+
+
+def simulated_and_device_updates(run, *owners_keys):
+    """Client 0's, from the simulation's job, and from a device's whole model on that client's raw inputs."""
+    job, (terms, examples) = run.client_job(), on_a_device(run, *owners_keys)
+    assert terms.plan.layout == run.plan.layout
+    rows = job.clients.block(np.arange(1)).rows
+    x, y = examples.x[rows], examples.y[rows]
     own = ArrayClients.from_owners(x, y, np.zeros(len(y), np.int64), 1)
-    device = dataclasses.replace(job, model=model, clients=own, example=(x, y))
-    weights = run.plan.layout.read(model) + 0.05 * torch.randn(run.plan.layout.dimension)
+    device = dataclasses.replace(job, model=terms.workloads[0].model, clients=own, example=(x, y))
+    jitter = torch.randn(run.plan.layout.dimension, generator=torch.Generator().manual_seed(0))
+    weights = run.plan.layout.read(job.model) + 0.05 * jitter
     state = run.plan.mechanism.initial_state()
     request = Request(1, run.plan.summation.training_stage, np.arange(1), {}, weights.numpy(), state)
     return [ClientStep(each).handle(request, {}).answer.total for each in (job, device)]

@@ -13,7 +13,7 @@ from fedpriv.core.task import NO_TARGET
 from fedpriv.data import subwords
 from fedpriv.federation.settings import Settings
 from fedpriv.federation.workload import build_model, load_data, load_workload, with_public_seed
-from fedpriv.models import on_device, tasks
+from fedpriv.models import tasks
 from tests.pretrained.helpers import QUICK, options, rebuilt, simulated_and_device_updates
 from tests.support import planned, simulate, values
 
@@ -59,30 +59,21 @@ def test_only_the_chosen_weights_train_and_the_folder_rebuilds_the_whole_model(
 )
 def test_a_device_on_raw_inputs_sends_the_simulations_update(files, tmp_path, kind, overrides):
     run = planned(tmp_path / "run", "secagg=none", *overrides, base=options(files, kind))
-    installed = None if kind == "scatter" else str(shutil.copytree(files / kind, tmp_path / "installed"))
+    keys = [*options(files, kind), *overrides]
+    if kind != "scatter":
+        keys.append(f"model.backbone={shutil.copytree(files / kind, tmp_path / 'installed')}")
     assert (run.workload.whole is not None) == (kind != "language")
-    simulated, device = simulated_and_device_updates(run, installed)
+    simulated, device = simulated_and_device_updates(run, *keys)
     assert np.linalg.norm(simulated) > 1e-4
     assert np.linalg.norm(simulated - device) < 1e-3 * np.linalg.norm(simulated)
 
 
-def test_a_device_uses_only_what_its_owner_installed(files, tmp_path):
+def test_other_weights_than_the_runs_are_refused(files, tmp_path):
     settings = with_public_seed(Settings(values(base=options(files, "encoder"))))
-    sent, task = settings.values["model"], load_data(settings).task
-    with pytest.raises(InputError, match="never fetches"):
-        on_device(sent)
-    with pytest.raises(InputError, match=r"no model\.digest"):
-        on_device(sent | {"digest": None}, backbone="mine")
-    with pytest.raises(InputError, match="not built in"):
-        on_device({"name": "checkpoint", "_target_": "their.Net", "digest": "0"}, backbone="mine")
-    assert on_device({"name": "custom", "_target_": "their.Net"}, target="my.Net")["_target_"] == "my.Net"
-
-    other = shutil.copytree(files / "encoder", tmp_path / "other")
-    save_file(
-        {k: 2 * v for k, v in load_file(other / "model.safetensors").items()}, other / "model.safetensors"
-    )
+    other = shutil.copytree(files / "encoder", tmp_path / "other") / "model.safetensors"
+    save_file({name: 2 * weight for name, weight in load_file(other).items()}, other)
     with pytest.raises(InputError, match="does not hold the weights that the run began with"):
-        build_model(Settings(settings.values | {"model": on_device(sent, backbone=str(other))}), task)
+        build_model(settings.changed({"model.backbone": str(other.parent)}), load_data(settings).task)
 
 
 @pytest.mark.parametrize("kind", ["language", "encoder"])
