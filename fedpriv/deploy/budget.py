@@ -89,15 +89,12 @@ def standing(policy: Policy, costs: Mapping[Cost, int]) -> str:
     if math.isinf(spent):
         return f"A reply has been sent with no guarantee for each {policy.unit}, so no ε holds."
     trust = max((cost.trusts(policy.unit) for cost in costs), key=list(_TRUST).index)
-    used = (
-        ""
-        if policy.epsilon is None
-        else f", and {100 * share_used(policy, costs):.0f}% of that budget is used"
-    )
-    return (
-        f"Spent ε = {rounded_up(spent)}, δ = {policy.delta:g} for each {policy.unit}, {_TRUST[trust]}; "
-        f"{limit}{used}."
-    )
+    terms = f"δ = {policy.delta:g} for each {policy.unit}, {_TRUST[trust]}"
+    figure = f"Spent ε = {rounded_up(spent)}, {terms}; that counts the requests as fixed in advance"
+    if policy.epsilon is None:
+        return f"{figure}, and {limit}."
+    used = f"{100 * share_used(policy, costs):.0f}% of that budget is used"
+    return f"{figure}. However they were chosen, {limit}, and {used}."
 
 
 def epsilon(policy: Policy, costs: Mapping[Cost, int]) -> float:

@@ -8,6 +8,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from fedpriv.deploy.terms import Installed, Terms, vetted
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.workload import Workload
+from fedpriv.mechanisms.correlated import Correlated
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.runtimes.flower.records import OFFER
 from fedpriv.secagg import protocol
@@ -60,6 +62,8 @@ class Engagement:
                 return _unpacked(before, request.clients)
             if ledger.was_charged(digest):
                 raise Declined("repeat")
+            if training:
+                self._check_turn(request.round, ledger.rounds(self._run))
             after = ledger.costs() + Counter([self.terms.cost])
             # The last stage finishes a sum that is already paid for.
             if request.stage != protocol.STAGES[-1] and not budget.share_used(policy, after) <= 1:
@@ -79,8 +83,7 @@ class Engagement:
             if training:
                 if reply.events != plan.client_events:
                     raise AssertionError(f"The noise drawn, {reply.events}, is not the noise to be charged.")
-                run = self.briefing.hex()[:8]
-                ledger.charge(digest, Entry(run, request.round, self._mode, self.terms.cost))
+                ledger.charge(digest, Entry(self._run, request.round, self._mode, self.terms.cost))
             ledger.keep(digest, packed := _packed(reply), self.briefing, state)
         if training:
             _log.info("Round %d: sending an update. %s", request.round, budget.standing(policy, after))
@@ -89,6 +92,33 @@ class Engagement:
     @property
     def _mode(self) -> str:
         return self.terms.plan.settings.name("privacy")
+
+    @property
+    def _run(self) -> str:
+        return self.briefing.hex()[:8]
+
+    @property
+    def _schema(self) -> dict[str, Any] | None:
+        """The server's, or `None` for the owner's.
+
+        One row that does not fit a schema makes the whole file unreadable. DP-SGD's guarantee does not allow one
+        record such a say, so there the schema must be the owner's, by which the data was checked at start.
+        """
+        source = self.device.installed.settings["data"]
+        by_record = self.device.policy.unit == "record" and self.terms.cost.record is not None
+        if not (by_record and "schema" in source):
+            return self.terms.schema
+        if not source["schema"]:
+            raise Declined("schema")
+        return None
+
+    def _check_turn(self, number: int, taken: set[int]) -> None:
+        """What a turn costs under correlated noise rests on the gap and the cap."""
+        noise, others = self.terms.plan.placement.process, taken - {number}
+        if isinstance(noise, Correlated) and (
+            len(others) >= noise.turns or any(abs(number - other) < noise.gap for other in others)
+        ):
+            raise Declined("turn")
 
     def _checked(self, request: Request) -> bool:
         """Whether the request is for an update."""
@@ -130,8 +160,9 @@ class Engagement:
                 request.stage, request.clients, request.personal, memory, context, lambda _: iter(())
             )
             return Reply(answer), memory.get(int(request.clients[0]))
+        examples = self._examples
         try:
-            return self._train(request, dict(memory), self._examples)
+            return self._train(request, dict(memory), examples)
         except Exception:
             _log.exception("Training failed, so this update is that of no data.")
             return self._train(request, dict(memory), self._nothing)
@@ -153,8 +184,9 @@ class Engagement:
     @cached_property
     def _examples(self) -> Examples:
         """A failure would tell the server, which writes the schema, something of the data at no charge."""
+        schema = self._schema
         try:
-            examples = self.device.installed.read(self.terms.schema)
+            examples = self.device.installed.read(schema)
             if (shape := examples.x.shape[1:]) not in self._workloads:
                 raise ValueError(
                     f"its examples have shape {shape}, and the run's {self._nothing.x.shape[1:]}"

@@ -65,6 +65,10 @@ class DeviceLedger:
         query = "SELECT run, mode, count(*), max(time) FROM charges GROUP BY run, mode ORDER BY max(number)"
         return self._db.execute(query).fetchall()
 
+    def rounds(self, run: str) -> set[int]:
+        """Those of one run in which an update was sent."""
+        return {number for (number,) in self._db.execute("SELECT round FROM charges WHERE run=?", (run,))}
+
     def reply_to(self, request: bytes) -> bytes | None:
         row = self._db.execute("SELECT body FROM replies WHERE request=?", (request,)).fetchone()
         return row[0] if row else None

@@ -10,6 +10,8 @@ from fedpriv.accounting.events import Gaussian
 from fedpriv.core.errors import InputError
 from fedpriv.deploy import device_ledger, terms
 from fedpriv.deploy.budget import Cost
+from fedpriv.deploy.device import Device
+from fedpriv.deploy.terms import Installed
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.secagg import protocol
 from tests.deploy.devices import LOCAL, briefing, composed, costs, device, request
@@ -204,3 +206,36 @@ def test_the_owner_s_minimum_binds_the_protocol(tmp_path):
     played = Round(tmp_path, min_cohort=3)
     played.play(2)
     assert played.ask(0, played.play(1, clients=(0, 1))) is None
+
+
+def test_dp_sgd_on_records_reads_the_data_by_the_owner_s_schema_or_not_at_all(tmp_path):
+    brief = briefing("privacy=local_dpsgd", "secagg=none", schema={"from": "the server"})
+    asked = []
+
+    def owned(name, schema):
+        plain = device(tmp_path / name, unit="record")
+
+        def read(given):
+            asked.append(given)
+            return plain.installed.read(None)
+
+        settings = plain.installed.settings | {"data": {"name": "table", "schema": schema}}
+        return Device(plain.folder, plain.policy, Installed(settings, read))
+
+    with pytest.raises(Declined, match=r"data\.schema"):
+        owned("open", None).step(brief).handle(request())
+    assert (asked, costs(tmp_path / "open").total()) == ([], 0)
+    owned("pinned", "schema.json").step(brief).handle(request())
+    assert asked == [None]
+
+
+def test_correlated_noise_is_answered_only_within_its_gap_and_cap(tmp_path):
+    brief = briefing("noise=blt", "secagg=none", "cohort=1", "rounds=12", "privacy.max_participations=2")
+    step = device(tmp_path, min_cohort=1).step(brief)
+    outcomes = []
+    for number in (1, 3, 4, 10):
+        try:
+            outcomes.append(step.handle(request(number)).answer.total is not None)
+        except Declined as declined:
+            outcomes.append(declined.code)
+    assert outcomes == [True, "turn", True, "turn"]

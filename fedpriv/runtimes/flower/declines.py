@@ -9,6 +9,8 @@ REASONS = {
     "model": "its owner has not installed this model or loss",
     "size": "the model or the work is larger than it accepts",
     "data": "it holds another kind of data than the run's `data`",
+    "schema": "for DP-SGD on records, its owner must start it with the run's schema as data.schema",
+    "turn": "it has been asked sooner or more often than the run's correlated noise allows",
     "repeat": "it has answered this request before, and no longer has the reply",
     "invalid": "it cannot make a valid plan of the request",
 }
