@@ -27,6 +27,9 @@ from fedpriv.training.settings import LocalTraining
 from fedpriv.training.stack import Stack, quiet_vmap
 from fedpriv.training.survey import Survey
 
+# The share of a step's budget that clients are packed to. More gains little speed for its memory.
+_PACKED = 0.6
+
 
 class _Built:
     """Every example's gradient of one tensor, [k, width, ...]."""
@@ -139,7 +142,7 @@ class BlockGradients:
         expected = sizes * sample_rate
         widths = expected + 2 * np.sqrt(expected) + 1
         room = np.minimum(
-            self._budget.step / (widths * self._example_floats),
+            _PACKED * self._budget.step / (widths * self._example_floats),
             self._budget.step / (4 * self._local.layout.dimension),
         )
         return costs.pack(sizes, costs.width_class(widths), room)
