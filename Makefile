@@ -23,9 +23,9 @@ install: $(VENV)/.dev
 $(VENV)/.torch:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fedpriv needs Python 3.11 or later: set PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	touch $@
 
 $(VENV)/.sim $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
