@@ -3,6 +3,9 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 BIN := $(VENV)/bin
 
+# Tests start many processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint install
 
 # make run ARGS="privacy=local"
@@ -23,9 +26,9 @@ install: $(VENV)/.dev
 $(VENV)/.torch:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fedpriv needs Python 3.11 or later: set PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
+	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH)
 	touch $@
 
 $(VENV)/.sim $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
 	touch $@

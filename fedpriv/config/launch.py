@@ -35,7 +35,8 @@ def settings_for(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored settings. Keys that a later release added take their defaults."""
-    choices = [f"{group}={part['name']}" for group in groups() if _chosen(group, part := stored.get(group))]
+    names = {group: part.get("name") for group, part in stored.items() if isinstance(part, dict)}
+    choices = [f"{group}={name}" for group, name in names.items() if name in groups().get(group, ())]
     values = _without_places(compose(choices))
     for key, value in stored.items():
         usual = values.get(key)
@@ -67,10 +68,6 @@ def _resumed(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
             "`runtime` and `device` can change on resume: leave it out, or start a new run.",
         )
     return values | {key: asked[key] for key in ("runtime", "device")}
-
-
-def _chosen(group: str, part: Any) -> bool:
-    return isinstance(part, dict) and part.get("name") in groups()[group]
 
 
 def _without_places(values: dict[str, Any]) -> dict[str, Any]:

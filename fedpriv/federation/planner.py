@@ -141,7 +141,11 @@ def _tier_noise(plan: Plan) -> dict[str, Any]:
         given.epsilons, sizes, plan.schedule, plan.delta(budget), plan.settings.accountant
     )
     # The denominator is the cohort that these rates give.
-    return {"privacy.noise_multiplier": noise, "tiers.factors": rates, "cohort": max(1, round(sizes @ rates))}
+    return {
+        "privacy.noise_multiplier": noise,
+        "tiers.factors": rates,
+        "cohort": max(1, round(float(sizes @ rates))),
+    }
 
 
 def _calibrated_noise(plan: Plan) -> dict[str, Any]:

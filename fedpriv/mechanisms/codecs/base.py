@@ -40,7 +40,6 @@ class Surroundings:
     secagg: str
     server: str
     secret_sample: bool
-    public_data: bool = False
 
 
 @dataclass(frozen=True)
