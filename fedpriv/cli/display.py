@@ -18,10 +18,10 @@ from fedpriv.report.page import can_draw
 
 _LOW_BUDGET = 0.9
 _ENDINGS = {
-    "completed": "Completed {rounds:,} rounds.",
-    "budget_exhausted": "Stopped after {rounds:,} rounds: the privacy budget is spent.",
-    "interrupted": "Stopped after {rounds:,} rounds. Continue with resume={folder}",
-    "failed": "Failed after {rounds:,} rounds, which are kept. Once mended, continue with resume={folder}",
+    "completed": "Completed {rounds}.",
+    "budget_exhausted": "Stopped after {rounds}: the privacy budget is spent.",
+    "interrupted": "Stopped after {rounds}. Continue with resume={folder}",
+    "failed": "Failed after {rounds}, with nothing lost. Once mended, continue with resume={folder}",
 }
 _SCORES = ("accuracy", "auc", "perplexity", "rmse")
 _UNSHOWN = ("loss", "balanced_accuracy", "recall")
@@ -121,11 +121,15 @@ class Display:
         scores = _scores(summary["scores"])
         abandoned = summary["abandoned_rounds"]
         notes = (
-            [f"{abandoned:,} rounds were charged but gave no sum: see secagg.dropout."] if abandoned else []
+            [
+                f"{_rounds(abandoned)} charged but without a sum: too few clients survived, or the server stopped."
+            ]
+            if abandoned
+            else []
         )
         self._console.print()
         self._table(
-            _ENDINGS[summary["status"]].format(rounds=summary["rounds"], folder=folder),
+            _ENDINGS[summary["status"]].format(rounds=_rounds(summary["rounds"]), folder=folder),
             [
                 ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
                 ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
@@ -174,3 +178,7 @@ def _scores(metrics: Mapping[str, Any]) -> str:
         for name in (*_SCORES, *(name for name in metrics if name not in (*_SCORES, *_UNSHOWN)))
         if type(metrics.get(name)) is float
     )
+
+
+def _rounds(count: int) -> str:
+    return f"{count:,} round{'s' * (count != 1)}"

@@ -13,6 +13,10 @@ from fedpriv.federation.run import Run
 from fedpriv.runtimes.base import Watcher, drive
 
 
+_FEW_WEIGHTS = 10_000
+"""Below this, more threads gain little, and on a busy machine their waiting for each other costs tenfold."""
+
+
 class InProcessTransport:
     remote = False
 
@@ -46,5 +50,6 @@ class InProcess:
         between("runtime.workers", self.workers, 1, 4096)
 
     def execute(self, run: Run, watcher: Watcher) -> None:
-        with torch_threads(self.workers):
+        small = run.plan.layout.dimension < _FEW_WEIGHTS
+        with torch_threads(self.workers or (1 if small else None)):
             drive(run, InProcessTransport(run.client_job()), watcher)
