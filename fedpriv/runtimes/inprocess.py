@@ -12,7 +12,6 @@ from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.run import Run
 from fedpriv.runtimes.base import Watcher, drive
 
-
 _FEW_WEIGHTS = 10_000
 """Below this, more threads gain little, and on a busy machine their waiting for each other costs tenfold."""
 
