@@ -19,7 +19,10 @@ def test_the_protocol_gives_the_simulated_model_bit_for_bit(tmp_path, mode):
     assert real.summary["abandoned_rounds"] == 0
     assert torch.equal(real.weights, simulated.weights)
     assert real.summary["guarantees"] == simulated.summary["guarantees"]
-    assert real.summary["bytes_up"] > simulated.summary["bytes_up"]
+    if mode == "central":  # the protocol's traffic would give away the size of a secret sample
+        assert real.summary["bytes_up"] is None
+    else:
+        assert real.summary["bytes_up"] > simulated.summary["bytes_up"]
 
 
 def test_under_a_secret_sample_heavy_dropout_never_costs_the_round(tmp_path):
