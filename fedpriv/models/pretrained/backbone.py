@@ -66,6 +66,14 @@ class Pretrained(Tuning):
 
     def build(self, task: TaskSpec) -> nn.Module:
         self._checked_digest()
+        model = self._model(task)
+        if self.tune == "full":
+            vars(model)["local_lr"] = (
+                0.01  # the default train.lr: at 0.03, plain SGD already undoes pretraining
+            )
+        return model
+
+    def _model(self, task: TaskSpec) -> nn.Module:
         if task.kind == "next_token":
             require(
                 self.tune != "probe",
