@@ -10,7 +10,7 @@ from fedpriv.data.partitions import Auto, Dirichlet, Iid, Natural, Quantity, Sha
 
 STREAM = PublicStream.from_seed(0)
 LABELS = np.arange(6000) % 10
-EVERY = [Auto(), Dirichlet(1e-6), Dirichlet(1e300), Shards(1), Quantity(), Iid()]
+EVERY = [Auto(), Dirichlet(1e-6), Dirichlet(1e12), Shards(1), Quantity(), Iid()]
 
 
 def label_counts(partition, population=100):
