@@ -15,15 +15,13 @@ from fedpriv.federation.run import Run
 from fedpriv.mechanisms.mechanism import State
 from fedpriv.runtimes.base import Watcher, drive
 from fedpriv.runtimes.inprocess import torch_threads
-from fedpriv.runtimes.ray_session import ray_session, require_ray
+from fedpriv.runtimes.ray_session import INLINE_BYTES, ray_session, require_ray
 
 if TYPE_CHECKING:
     from fedpriv.runtimes.ray_pool import Factory, WorkerPool
 
 Memory = dict[int, bytes]
 Model = tuple[np.ndarray, State]
-
-_INLINE_BYTES = 100_000  # Ray sends less than this inside the call, and copies more into the object store
 
 
 class _Handler:
@@ -65,7 +63,8 @@ class RayTransport:
         shards = balanced(request.clients, self._clients.sizes(request.clients), count)
         common: list[Model] = []
         weights, state = request.weights, request.state
-        if weights is not None and sum(each.nbytes for each in (weights, *state.values())) > _INLINE_BYTES:
+        copies = len(shards) * sum(each.nbytes for each in (weights, *state.values()) if each is not None)
+        if weights is not None and copies > INLINE_BYTES:
             common, request = [(weights, state)], replace(request, weights=None, state={})
         work = [(request.to(shard), self._recall(shard)) for shard in shards]
         for reply, memory in self._pool.map(work, *common):

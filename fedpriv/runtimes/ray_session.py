@@ -16,6 +16,9 @@ from pathlib import Path
 from fedpriv.core.checks import require
 from fedpriv.core.errors import RunError
 
+INLINE_BYTES = 2**20
+"""A private instance sends less than this inside a call or its answer, which spares trips to the object store."""
+
 _REAL_HOME = "FEDPRIV_REAL_HOME"
 
 
@@ -73,6 +76,7 @@ def _start(scratch: Path, stack: contextlib.ExitStack) -> None:
             log_to_driver=False,
             logging_level=logging.CRITICAL,
             _temp_dir=str(scratch),
+            _system_config={"max_direct_call_object_size": INLINE_BYTES},
         )
 
 

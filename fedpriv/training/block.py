@@ -54,12 +54,11 @@ class BlockTrainer:
         design: Design,
         settings: LocalTraining,
         *,
-        description: str = "",
         factor: bool | None = None,
         recover: bool = True,
     ) -> None:
         """`factor` overrules the cost model. Without `recover`, one client's error stops the block."""
-        self.description = description
+        self.description = ""
         self._local = local
         self._design = design
         self._settings = settings
@@ -89,10 +88,16 @@ class BlockTrainer:
             for i in self._tappable
         }
 
+    def alone(self, sizes: np.ndarray) -> np.ndarray:
+        """Whether clients of these sizes are left to the loop. Like the forms, it follows from a client's own size."""
+        design, widths = self._design, np.minimum(sizes, self._settings.batch_size)
+        free = design.layerwise and design.backbone is None and self._loop is not None
+        return free & costs.loop_pays(design.survey, self._budget, widths)
+
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         layout, survey, settings = self._local.layout, self._design.survey, self._settings
         widths = np.clip(sizes, 1, settings.batch_size)
-        kinds = [costs.width_class(widths)]
+        kinds = [costs.width_class(widths), self.alone(sizes)]
         copied = np.full(len(sizes), float(layout.dimension))
         state = sizes * float(self._design.features)
         for index, factored in self._factoring(sizes).items():
@@ -113,6 +118,8 @@ class BlockTrainer:
     ) -> Trained:
         if self._loop is None:
             return self._together(weights, block, public)
+        if self.alone(block.sizes).all():
+            return self._loop.train(weights, block, public, secret)
         with contextlib.suppress(Exception):
             return self._together(weights, block, public)
         # Halving the block ends with the culprit alone on the loop, which reports the error.

@@ -40,6 +40,11 @@ class Budget:
         return cls(min(max(5 * 2**20, survey.operations * 2**16), 2**24), 2**24)
 
 
+def loop_pays(survey: Survey, budget: Budget, widths: np.ndarray) -> np.ndarray:
+    """For clients with batches so wide. The grouped layout slows GroupNorm, and only sharing a step repays that."""
+    return survey.normalises_groups & (2 * widths * survey.activations > budget.step)
+
+
 def factoring_pays(use: Use, shape: tuple[int, ...], examples: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """For clients that see so many examples in so many steps."""
     if use.kind not in ("linear", "embedding") or use.calls != 1 or math.prod(shape) < _SMALLEST_FACTORED:

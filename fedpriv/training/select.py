@@ -93,7 +93,11 @@ class _Sgd:
         design = Design.of(local, _sample(local, self._probe), layerwise=name == "layerwise")
         _try(self._probe, lambda s: BlockTrainer(local, design, s, factor=True, recover=False), self.settings)
         how = _layers(design) if design.layerwise else "a copy of the weights for each client of a block"
-        return BlockTrainer(local, design, self.settings, description=f"{name}: {how}{reasons}")
+        trainer = BlockTrainer(local, design, self.settings)
+        if trainer.alone(np.array([self.settings.batch_size])).all():
+            how = f"the loop for clients whose batches fill a block; for the rest, {how}"
+        trainer.description = f"{name}: {how}{reasons}"
+        return trainer
 
 
 def _layers(design: Design) -> str:

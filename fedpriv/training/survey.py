@@ -33,6 +33,7 @@ class Survey:
     """The numbers that a forward pass computes for each example."""
     operations: int
     convolves: bool
+    normalises_groups: bool
 
     @classmethod
     def of(cls, local: LocalModel, x: Tensor) -> "Survey":
@@ -44,6 +45,7 @@ class Survey:
             (x.numel() + watch.computed) / len(x),
             watch.operations,
             not watch.functions.isdisjoint(CONVOLUTIONS),
+            functional.group_norm in watch.functions,
         )
 
 

@@ -82,3 +82,20 @@ def test_under_dpsgd_only_a_record_that_raises_changes_engines(monkeypatch):
     monkeypatch.setattr(OneByOne, "add", watched)
     assert_same(matrix(case.train(trainer, data)), expected)
     assert set(redone) == {culprit}
+
+
+def test_clients_whose_batches_fill_a_block_take_the_loop_and_the_rest_never_do():
+    def network():
+        return nn.Sequential(
+            nn.Conv2d(1, 64, 1), nn.GroupNorm(4, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, CLASSES)
+        )  # fmt: skip
+
+    case = Case(network, (1, 40, 40))
+    data, trainer = case.clients([1, 2, 3, 20, 25]), case.trainer(batch_size=20)
+    assert trainer.description.startswith("layerwise: the loop for clients whose batches fill a block")
+    for some in trainer.blocks(data.sizes(np.arange(5))):
+        trained = case.train(trainer, data, some)
+        assert {client < 3 for client in some} == {isinstance(trained.updates, PieceUpdates)}
+        assert_same(
+            matrix(trained), matrix(case.train(case.trainer(batch_size=20, engine="loop"), data, some))
+        )
