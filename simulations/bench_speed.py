@@ -86,7 +86,7 @@ def benchmark(given: argparse.Namespace) -> int:
     results: dict[Job, dict[str, Any]] = {}
     # Inside OUT, so that the ledger's commits go to that disk.
     with tempfile.TemporaryDirectory(dir=out.absolute()) as scratch:
-        bench = Bench(scratch, given.device, *((0.0, 1) if given.quick else (1.5, 3)))
+        bench = Bench(scratch, given.device, *((0.0, 1) if given.quick else (3.0, 4)))
         for job in {job.federation: job for job in jobs if job.side in PEERS}.values():
             ours.export(job, bench)
         for index, group in enumerate(groups := processes(jobs), start=1):

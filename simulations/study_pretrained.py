@@ -147,18 +147,12 @@ def published(options: argparse.Namespace) -> None:
 
 _MINILM = "model=pretrained model.backbone=sentence-transformers/all-MiniLM-L6-v2"
 _SENTIMENT_ARMS = {
-    # The model, its epochs and steps, and the learning rates to try with privacy and without.
-    "probe": (
-        f"{_MINILM} model.tune=probe",
-        20,
-        100,
-        (0.01, 0.03, 0.1, 0.3, 1),
-        (0.0003, 0.001, 0.003, 0.01, 0.03),
-    ),
-    "scratch": ("model=bag", 20, 100, (0.3, 1, 3, 10, 30), (1, 3, 10, 30, 100)),
-    "short_probe": (f"{_MINILM} model.tune=probe", 1, 8, (0.3, 1), (0.01, 0.03)),
-    "lora": (f"{_MINILM} model.tune=lora train.precision=bfloat16", 1, 8, (0.3, 1), (0.01, 0.03)),
-    "full": (f"{_MINILM} model.tune=full train.precision=bfloat16", 1, 8, (0.1, 0.3), (0.01, 0.03)),
+    # The model, its epochs and steps, and the lowest of the learning rates to try with privacy and without.
+    "probe": (f"{_MINILM} model.tune=probe", 20, 100, 0.01, 0.0003),
+    "scratch": ("model=bag", 20, 100, 0.3, 1),
+    "short_probe": (f"{_MINILM} model.tune=probe", 1, 8, 0.1, 0.003),
+    "lora": (f"{_MINILM} model.tune=lora train.precision=bfloat16", 1, 8, 0.1, 0.003),
+    "full": (f"{_MINILM} model.tune=full train.precision=bfloat16", 1, 8, 0.03, 0.001),
 }
 _SENTENCES = 1200
 
@@ -171,17 +165,21 @@ def sentiment(options: argparse.Namespace) -> None:
         "data.length=20 eval.validation_fraction=0.25 client=1 rounds=1 server=sgd server.lr=1 server.average=0"
     )
     for arm in options.arms:
-        model, epochs, steps, private_rates, plain_rates = _SENTIMENT_ARMS[arm]
+        model, epochs, steps, private_rate, plain_rate = _SENTIMENT_ARMS[arm]
         base = [as_override("data.path", options.data), *data.split(), *model.split()]
         plain = [*base, "privacy=none", f"train.epochs={epochs}", "train.batch_size=32"]
-        study.measure(
-            arm, plain, study.best(plain, [f"train.lr={lr}" for lr in plain_rates], "auc"), "accuracy"
-        )
+        study.measure(arm, plain, study.best(plain, _rates(plain_rate), "auc"), "accuracy")
         base += ["privacy=local_dpsgd", f"dpsgd.steps={steps}", f"dpsgd.sample_rate={epochs / steps}"]
         base += [f"dpsgd.expected_batch={_SENTENCES * epochs / steps}"]
-        chosen = study.best([*base, "privacy.epsilon=4"], [f"train.lr={lr}" for lr in private_rates], "auc")
+        chosen = study.best([*base, "privacy.epsilon=4"], _rates(private_rate), "auc")
         for epsilon in (8, 4, 2):
             study.measure(arm, [*base, f"privacy.epsilon={epsilon}"], chosen, "accuracy")
+
+
+def _rates(lowest: float) -> list[str]:
+    """Five, half a decade apart."""
+    ladder = [float(f"{digit}e{power}") for power in range(-4, 4) for digit in (1, 3)]
+    return [f"train.lr={rate:g}" for rate in ladder[ladder.index(lowest) :][:5]]
 
 
 def _some_sentences(data: FederatedData) -> FederatedData:

@@ -29,19 +29,22 @@ from fedpriv.training.survey import Survey
 
 # The share of a step's budget that clients are packed to. More gains little speed for its memory.
 _PACKED = 0.6
+# The budgets that one pass may take before a wide minibatch is split.
+_LARGEST_PASS = 2.5
 
 
 class _Built:
-    """Every example's gradient of one tensor, [k, width, ...]."""
+    """Every example's gradient of one tensor, [k, width, ...]. If `transposed`, the outputs come last."""
 
-    def __init__(self, gradients: Tensor) -> None:
-        self._rows = gradients.reshape(*gradients.shape[:2], -1)
+    def __init__(self, gradients: Tensor, *, transposed: bool = False) -> None:
+        self._rows, self._transposed = gradients.reshape(*gradients.shape[:2], -1), transposed
 
     def squared_norms(self) -> Tensor:
         return squared_row_norms(self._rows.flatten(0, 1)).view(self._rows.shape[:2])
 
     def add_to(self, sums: Tensor, factors: Tensor, clean: bool) -> None:
-        _add(sums, torch.bmm(factors[:, None], self._rows if clean else self._rows.nan_to_num(0.0, 0.0, 0.0)))
+        total = torch.bmm(factors[:, None], self._rows if clean else self._rows.nan_to_num(0.0, 0.0, 0.0))
+        _add(sums.movedim(1, -1) if self._transposed else sums, total)
 
 
 class _Ghost:
@@ -105,7 +108,7 @@ class _Layer:
         inputs, gradient = joined(all_inputs, 2), joined(all_gradients, 2)
         rows, outputs = gradient.shape[2:]
         if inputs.is_floating_point() and not costs.ghost_pays(rows, inputs.shape[3], outputs):
-            return _Built(gradient.mT @ inputs)
+            return _Built(inputs.mT @ gradient, transposed=True)  # the quicker way round
         return _Ghost(inputs, gradient)
 
 
@@ -153,7 +156,7 @@ class BlockGradients:
         while first < width:
             k = int(np.flatnonzero(step.counts > first)[-1]) + 1
             left = width - first
-            most = max(1, int(1.25 * self._budget.step / (k * self._example_floats)))
+            most = max(1, int(_LARGEST_PASS * self._budget.step / (k * self._example_floats)))
             columns = slice(first, first + math.ceil(left / math.ceil(left / most)))
             counts = np.clip(step.counts[:k] - first, 0, columns.stop - first)
             part = Step(step.rows[:k, columns], step.keys[:k, columns], counts)

@@ -73,6 +73,7 @@ def _synthetic(clients: int, cohort: int) -> Job:
 _MLP, _CNN, _MILLION = Job("fedpriv", "mlp"), Job("fedpriv", "cnn"), _synthetic(10**6, 5000)
 _BOTH = {"MLP": _MLP, "CNN": _CNN}
 _CROWD, _SCALE = _synthetic(10**6, 50_000), "A million clients"
+_RESNET, _UNTUNED = Job("fedpriv", "resnet", cohort=10), "ResNet-8, untuned, cohort 10"
 
 SECTIONS: dict[str, list[Row]] = {
     "mlp": _against_peers("MLP", _MLP, pfl=4, flower=40, floor=2),
@@ -83,7 +84,14 @@ SECTIONS: dict[str, list[Row]] = {
     ],
     "untuned": [
         _against_pfl("LeNet-5, untuned", Job("fedpriv", "lenet"), 2),
-        _against_pfl("ResNet-8, untuned, cohort 10", Job("fedpriv", "resnet", cohort=10), 2),
+        _against_pfl(_UNTUNED, _RESNET, 2),
+        Row(_UNTUNED, "pfl / floor", replace(_RESNET, side="pfl"), replace(_RESNET, side="floor")),
+        Row(
+            _UNTUNED,
+            "pfl / fedpriv on Ray",
+            replace(_RESNET, side="pfl"),
+            replace(_RESNET, overrides="runtime=ray"),
+        ),
     ],
     "ray": [
         Row(name, "ray / inprocess", replace(job, overrides="runtime=ray"), job, most=1.3)
