@@ -24,8 +24,8 @@ from fedpriv.experiments.space import Choice, Search, Span
 from fedpriv.experiments.stats import estimate
 from fedpriv.report import figures
 
-SCHEDULES = ((100, 100), (200, 25), (125, 40), (40, 100), (50, 40))
-"""The cohorts and rounds that a search may choose. Every arm starts from the first, and none costs more."""
+SCHEDULES = ((100, 100), (1000, 100), (1000, 25), (300, 100), (200, 25))
+"""The cohorts and rounds that a search may choose. Each arm starts from its own mode's default."""
 SPACE = (
     Span("train.lr", 1 / 3, 3, relative=True),
     Span("server.lr", 1 / 3, 3, relative=True),
@@ -46,7 +46,7 @@ def run(name: str, arms: Sequence[Arm], given: argparse.Namespace, search: Searc
 
 
 def frontier(given: argparse.Namespace) -> None:
-    sweep = ["privacy=none,central,distributed,local", "privacy.epsilon=1,2,4,8"]
+    sweep = ["privacy=none,central,distributed,local", "privacy.epsilon=1,2,4,8", "cohort=null"]
     run("frontier", arms_for(settings(given, *sweep)), given, Search(given.trials, SPACE))
 
 
@@ -93,7 +93,7 @@ def main() -> int:
     parser.add_argument("output", type=Path)
     parser.add_argument("overrides", nargs="*", help="for every arm, such as runtime=inprocess")
     parser.add_argument("--only", choices=studies)
-    parser.add_argument("--trials", type=int, default=6, help="for each arm")
+    parser.add_argument("--trials", type=int, default=12, help="for each arm")
     parser.add_argument("--seeds", type=int, default=5)
     given = parser.parse_intermixed_args()
     for name in [given.only] if given.only else studies:

@@ -1,8 +1,12 @@
 """Small runs for tests."""
 
+import contextlib
 import functools
 import json
+import time
 from pathlib import Path
+
+import psutil
 
 from fedpriv.config.compose import compose
 from fedpriv.federation.folder import Destination
@@ -37,3 +41,17 @@ def finish(run):
 def simulate(folder, *overrides, base=SMALL):
     """A finished run, with its `summary`, `weights` and `folder`."""
     return finish(planned(folder, *overrides, base=base))
+
+
+def survivors(processes, patience=30):
+    """Those that are still running once they have had time to end."""
+
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + patience
+    while (processes := list(filter(running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return processes

@@ -7,7 +7,7 @@ and the ledger are the real ones.
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,7 @@ from fedpriv.data.base import ClientBlock, Clients
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.plan import Plan
-from fedpriv.secagg.base import Answer, Summation, Vectors
+from fedpriv.secagg.base import Answer, Question, Summation, Vectors
 from fedpriv.training import dpsgd
 from fedpriv.training.base import Trained, Trainer
 from fedpriv.training.batches import Step
@@ -156,15 +156,7 @@ class _Tap:
     request: Request | None = None
     """The one to listen to."""
 
-    def answer(
-        self,
-        stage: str,
-        clients: np.ndarray,
-        personal: Mapping[int, bytes],
-        memory: MutableMapping[int, bytes],
-        context: bytes,
-        vectors: Vectors,
-    ) -> Answer:
+    def answer(self, question: Question, vectors: Vectors) -> Answer:
         def overheard(summed: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             assert self.request is not None
             for some, rows in vectors(False):
@@ -172,7 +164,7 @@ class _Tap:
                 yield some, rows.sum(0) if summed else rows
 
         heard = vectors if self.request is None else overheard
-        return self.summation.answer(stage, clients, personal, memory, context, heard)
+        return self.summation.answer(question, heard)
 
 
 class CanaryTransport:

@@ -155,10 +155,8 @@ class Engagement:
     ) -> tuple[Reply, bytes | None]:
         plan = self.terms.plan
         if not training:
-            context = plan.context(request.round)
-            answer = plan.summation.answer(
-                request.stage, request.clients, request.personal, memory, context, lambda _: iter(())
-            )
+            question = request.question(memory, plan.context(request.round))
+            answer = plan.summation.answer(question, lambda _: iter(()))
             return Reply(answer), memory.get(int(request.clients[0]))
         examples = self._examples
         try:

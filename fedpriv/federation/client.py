@@ -45,14 +45,8 @@ class ClientStep:
     def handle(self, request: Request, memory: MutableMapping[int, bytes]) -> Reply:
         """`memory` is what each client keeps between the stages of a round."""
         plan, work = self._job.plan, _Work()
-        answer = plan.summation.answer(
-            request.stage,
-            request.clients,
-            request.personal,
-            memory,
-            plan.context(request.round),
-            lambda summed: self._vectors(request, summed, work),
-        )
+        question = request.question(memory, plan.context(request.round))
+        answer = plan.summation.answer(question, lambda summed: self._vectors(request, summed, work))
         return Reply(answer, work.events, work.diagnostics())
 
     def _vectors(

@@ -1,6 +1,6 @@
 """What passes between the coordinator and the clients, and the transport that carries it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fedpriv.accounting.events import Event
 from fedpriv.mechanisms.mechanism import State
-from fedpriv.secagg.base import Answer
+from fedpriv.secagg.base import Answer, Question
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Request:
         """The part of this request that concerns some of its clients."""
         personal = {c: self.personal[c] for c in clients.tolist()} if self.personal else {}
         return replace(self, clients=clients, personal=personal)
+
+    def question(self, memory: MutableMapping[int, bytes], context: bytes) -> Question:
+        return Question(self.stage, self.clients, self.personal, memory, context)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from fedpriv.secagg.base import Answer, Summation
+from fedpriv.secagg.base import Answer, Question, Summation
 
 Ballots = Callable[[np.ndarray, bool], Iterator[tuple[np.ndarray, np.ndarray]]]
 """Teachers, and whether their sum is enough → some of them at a time, with their rows or the sum of those."""
@@ -29,14 +29,8 @@ class Tally:
         if stage == self._summation.training_stage:
             teachers = np.setdiff1d(teachers, self._lost)
             self.voted = len(teachers)
-        answer = self._summation.answer(
-            stage,
-            teachers,
-            personal,
-            self._memory,
-            self._context,
-            lambda summed: self._ballots(teachers, summed),
-        )
+        question = Question(stage, teachers, personal, self._memory, self._context)
+        answer = self._summation.answer(question, lambda summed: self._ballots(teachers, summed))
         self.bytes_up += sum(map(len, answer.personal.values()))
         if answer.total is not None:
             self.bytes_up += answer.total.nbytes * len(answer.clients)

@@ -11,6 +11,18 @@ from fedpriv.core.checks import between, fraction, positive
 
 
 @dataclass(frozen=True)
+class Question:
+    """One stage, as some clients see it."""
+
+    stage: str
+    clients: np.ndarray
+    personal: Mapping[int, bytes] = field(default_factory=dict)
+    memory: MutableMapping[int, bytes] = field(default_factory=dict)
+    """What each client keeps between the stages of a round."""
+    context: bytes = b""
+
+
+@dataclass(frozen=True)
 class Answer:
     """What some clients say in one stage: the sum of their vectors, or a protocol message each."""
 
@@ -45,16 +57,8 @@ class Summation(Protocol):
     def training_stage(self) -> str:
         """The stage that carries the model out and the vectors back."""
 
-    def answer(
-        self,
-        stage: str,
-        clients: np.ndarray,
-        personal: Mapping[int, bytes],
-        memory: MutableMapping[int, bytes],
-        context: bytes,
-        vectors: Vectors,
-    ) -> Answer:
-        """The client half. `memory` is what each client keeps between the stages of a round."""
+    def answer(self, question: Question, vectors: Vectors) -> Answer:
+        """The client half."""
 
     def collect(self, cohort: np.ndarray, context: bytes, exchange: Exchange) -> np.ndarray | None:
         """The server half: the sum of those who survived, or `None` if it was abandoned unseen."""

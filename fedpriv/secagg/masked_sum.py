@@ -1,7 +1,6 @@
 """The real protocol as a summation: its four stages, driven over any transport."""
 
 import contextlib
-from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from fedpriv.core.errors import RunError
 from fedpriv.core.modular import reduced
 from fedpriv.secagg import protocol
-from fedpriv.secagg.base import Aggregation, Answer, Exchange, Summation, SumTerms, Vectors
+from fedpriv.secagg.base import Aggregation, Answer, Exchange, Question, Summation, SumTerms, Vectors
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,8 @@ class MaskedSum:
         assert self.terms.bits is not None
         return self.terms.bits
 
-    def answer(
-        self,
-        stage: str,
-        clients: np.ndarray,
-        personal: Mapping[int, bytes],
-        memory: MutableMapping[int, bytes],
-        context: bytes,
-        vectors: Vectors,
-    ) -> Answer:
+    def answer(self, question: Question, vectors: Vectors) -> Answer:
+        stage, memory = question.stage, question.memory
         replies: dict[int, bytes] = {}
 
         def respond(client: int, vector: np.ndarray | None = None) -> None:
@@ -40,10 +32,10 @@ class MaskedSum:
                 replies[client], memory[client] = protocol.respond(
                     client,
                     stage,
-                    personal.get(client, b""),
+                    question.personal.get(client, b""),
                     state,
                     policy=self.policy,
-                    context=context,
+                    context=question.context,
                     bits=self.bits,
                     vector=vector,
                 )
@@ -53,7 +45,7 @@ class MaskedSum:
                 for client, row in zip(some.tolist(), rows, strict=True):
                     respond(client, row.astype(np.int64))
         else:
-            for client in clients.tolist():
+            for client in question.clients.tolist():
                 respond(client)
         return Answer(np.array(list(replies), np.int64), personal=replies)
 

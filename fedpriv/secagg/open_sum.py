@@ -1,12 +1,12 @@
 """Sums without cryptography, in one stage. A block of simulated clients answers with its partial sum."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedpriv.core.modular import reduced
-from fedpriv.secagg.base import Aggregation, Answer, Exchange, Summation, SumTerms, Vectors
+from fedpriv.secagg.base import Aggregation, Answer, Exchange, Question, Summation, SumTerms, Vectors
 
 
 @dataclass(frozen=True)
@@ -14,17 +14,9 @@ class OpenSum:
     terms: SumTerms
     training_stage = "train"
 
-    def answer(
-        self,
-        stage: str,
-        clients: np.ndarray,
-        personal: Mapping[int, bytes],
-        memory: MutableMapping[int, bytes],
-        context: bytes,
-        vectors: Vectors,
-    ) -> Answer:
+    def answer(self, question: Question, vectors: Vectors) -> Answer:
         total = self._add(part for _, part in vectors(True))
-        return Answer(clients, total.astype(np.float32) if self.terms.bits is None else total)
+        return Answer(question.clients, total.astype(np.float32) if self.terms.bits is None else total)
 
     def collect(self, cohort: np.ndarray, context: bytes, exchange: Exchange) -> np.ndarray | None:
         survivors = []

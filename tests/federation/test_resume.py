@@ -1,12 +1,17 @@
 import gc
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
+import time
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -17,7 +22,7 @@ from fedpriv.core.errors import InputError, RunError
 from fedpriv.federation.folder import RunFolder
 from fedpriv.federation.run import Run
 from fedpriv.runtimes.inprocess import InProcessTransport
-from tests.support import SMALL, finish, planned, simulate
+from tests.support import SMALL, finish, planned, simulate, survivors
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,6 +47,37 @@ def test_sigkill_at_random_moments():
     command = [sys.executable, str(ROOT / "simulations" / "kill_and_resume.py"), "--kills", "10"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and done.stdout.startswith("10 kills"), done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+def test_ctrl_c_on_ray_says_how_to_go_on_and_leaves_no_process(tmp_path):
+    settings = ["data=synthetic", "client=20", "rounds=100000", "runtime=ray", "runtime.workers=1"]
+    command = [sys.executable, "-m", "fedpriv.simulate", *settings, f"output={tmp_path}"]
+    metrics = tmp_path / "metrics.jsonl"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with psutil.Popen(command, start_new_session=True, **pipes) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.05)
+        started = process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        screen, _ = process.communicate(timeout=120)
+    assert process.returncode == 130 and "Traceback" not in screen and f"resume={tmp_path}" in screen
+    assert started and not survivors(started)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    with resumed(tmp_path, "runtime=inprocess") as run:
+        assert (summary["status"], summary["rounds"]) == ("interrupted", run.ledger.rounds)
+        assert run.step(InProcessTransport(run.client_job()))["round"] == summary["rounds"] + 1
+
+
+def test_five_runs_in_one_process_keep_no_data_model_or_file(tmp_path):
+    def one(number):
+        run = simulate(tmp_path / str(number))
+        return [weakref.ref(part) for part in (run, run.workload.model, run.workload.data.clients)]
+
+    kept = [reference for number in range(5) for reference in one(number)]
+    gc.collect()
+    assert [reference() for reference in kept] == [None] * 15
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 @pytest.mark.parametrize("choice", ["server=yogi", "privacy=local", "noise=blt", "spending=adaptive"])

@@ -7,7 +7,7 @@ from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import DenseUpdates, Layout
 from fedpriv.federation.planner import make_plan
 from fedpriv.federation.settings import Settings
-from fedpriv.secagg.base import Answer
+from fedpriv.secagg.base import Answer, Question
 from fedpriv.secagg.open_sum import OpenSum
 from tests.support import values
 
@@ -33,7 +33,7 @@ def total_of(plan, rows, state, streams, influence=None):
     clients = np.arange(len(rows))
     sent = list(plan.mechanism.send(updates, clients, state, streams, True, influence))
     summation = OpenSum(plan.summation.terms)
-    answer = summation.answer("train", clients, {}, {}, b"", lambda _: ((s.clients, s.values) for s in sent))
+    answer = summation.answer(Question("train", clients), lambda _: ((s.clients, s.values) for s in sent))
     everyone = np.arange(plan.schedule.expected_cohort)
     return summation.collect(clients, b"", lambda *_: [Answer(everyone, answer.total)]), {
         s.event for s in sent

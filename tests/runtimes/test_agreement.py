@@ -4,6 +4,7 @@ import os
 import sys
 import types
 
+import psutil
 import pytest
 import torch
 
@@ -11,15 +12,19 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import RunError
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.ray_session import ray_session
-from tests.support import finish, planned, simulate
+from tests.support import finish, planned, simulate, survivors
 
 SEEDED = ("seed=5", "client=40", "cohort=12", "rounds=3", "faults.dropout=0.1")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_ray():
+    """After the many runs in this process, nothing that Ray started is left."""
+    before = set(psutil.Process().children(recursive=True))
     with ray_session():
         yield
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert started and not survivors(started)
 
 
 def record(run):

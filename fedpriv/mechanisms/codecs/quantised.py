@@ -1,7 +1,7 @@
 """Uploads of a few bits a weight."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedpriv.mechanisms.noise import Setting
 from fedpriv.mechanisms.placements import Central, Local, Placement, Sent, Streams
 from fedpriv.mechanisms.processes import Process
 from fedpriv.mechanisms.wires import Floats
-from fedpriv.secagg.base import Answer, Exchange, Summation, SumTerms, Vectors
+from fedpriv.secagg.base import Answer, Exchange, Question, Summation, SumTerms, Vectors
 from fedpriv.secagg.protocol import masks
 
 _FITTING_TRIES = 32
@@ -139,21 +139,13 @@ class PackedSum:
     sent_norm: float
     training_stage = "train"
 
-    def answer(
-        self,
-        stage: str,
-        clients: np.ndarray,
-        personal: Mapping[int, bytes],
-        memory: MutableMapping[int, bytes],
-        context: bytes,
-        vectors: Vectors,
-    ) -> Answer:
+    def answer(self, question: Question, vectors: Vectors) -> Answer:
         messages = {
             client: masks.pack(row.view(np.uint8), self.level_bits)
             for some, rows in vectors(False)
             for client, row in zip(some.tolist(), rows, strict=True)
         }
-        return Answer(clients, personal=messages)
+        return Answer(question.clients, personal=messages)
 
     def collect(self, cohort: np.ndarray, context: bytes, exchange: Exchange) -> np.ndarray | None:
         total, awaited = np.zeros(self.terms.length, np.int64), set(cohort.tolist())

@@ -6,7 +6,7 @@ import torch
 
 from fedpriv.core.modular import signed
 from fedpriv.mechanisms.codecs.quantised import round_to_fit
-from fedpriv.secagg.base import Answer
+from fedpriv.secagg.base import Answer, Question
 from tests.mechanisms.plans import plan_of, release_of, streams_of, total_of
 from tests.support import simulate
 
@@ -67,7 +67,7 @@ def test_a_message_that_no_honest_client_could_send_counts_for_nothing():
     summation = plan_of("codec=quantised", "clip=fixed", shapes=((64,),)).summation
     rows = np.zeros((3, 64), np.int8)
     rows[0, :2], rows[1], rows[2, 0] = (3, -3), 3, -4
-    sent = summation.answer("train", np.arange(3), {}, {}, b"", lambda _: [(np.arange(3), rows)]).personal
+    sent = summation.answer(Question("train", np.arange(3)), lambda _: [(np.arange(3), rows)]).personal
     honest = Answer(np.arange(1), personal={0: sent[0]})
     others = Answer(np.arange(1, 5), personal={1: sent[1], 2: sent[2], 3: sent[0][:-1], 4: b"", 9: sent[0]})
     total = summation.collect(np.arange(5), b"", lambda *_: [honest, honest, others])
