@@ -158,7 +158,7 @@ _SENTENCES = 1200
 
 
 def sentiment(options: argparse.Namespace) -> None:
-    """One client and DP-SGD, so the unit is a sentence. The rate is tuned at ε = 4 and without privacy."""
+    """One client and DP-SGD, so the unit is a sentence. The rate is tuned at each ε, and without privacy."""
     study = Study("sentiment", options, _some_sentences, _score_in_bfloat16)
     data = (
         "data=text data.pattern=*_labelled.txt data.names=[text,label] data.label=label data.folders=none "
@@ -168,12 +168,12 @@ def sentiment(options: argparse.Namespace) -> None:
         model, epochs, steps, private_rate, plain_rate = _SENTIMENT_ARMS[arm]
         base = [as_override("data.path", options.data), *data.split(), *model.split()]
         plain = [*base, "privacy=none", f"train.epochs={epochs}", "train.batch_size=32"]
-        study.measure(arm, plain, study.best(plain, _rates(plain_rate), "auc"), "accuracy")
+        study.measure(arm, plain, study.best(plain, _rates(plain_rate), "accuracy"), "accuracy")
         base += ["privacy=local_dpsgd", f"dpsgd.steps={steps}", f"dpsgd.sample_rate={epochs / steps}"]
         base += [f"dpsgd.expected_batch={_SENTENCES * epochs / steps}"]
-        chosen = study.best([*base, "privacy.epsilon=4"], _rates(private_rate), "auc")
         for epsilon in (8, 4, 2):
-            study.measure(arm, [*base, f"privacy.epsilon={epsilon}"], chosen, "accuracy")
+            private = [*base, f"privacy.epsilon={epsilon}"]
+            study.measure(arm, private, study.best(private, _rates(private_rate), "accuracy"), "accuracy")
 
 
 def _rates(lowest: float) -> list[str]:

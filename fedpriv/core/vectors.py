@@ -85,7 +85,7 @@ class DenseUpdates:
         self._pieces = matrix.split(layout.sizes, dim=1)
         norms = torch.stack([squared_row_norms(piece) for piece in self._pieces], dim=1)
         broken = ~norms.isfinite().all(dim=1, keepdim=True)
-        self._matrix = matrix.masked_fill_(broken, 0.0)
+        matrix.masked_fill_(broken, 0.0)
         self._norms = norms.masked_fill_(broken, 0.0)
 
     def squared_norms(self) -> Tensor:
