@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.sim
 	$(BIN)/python -m fedpriv.simulate client=1000 $(ARGS)
 
+# Three workers keep two cores busy while the deployment's tests wait on its processes.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
