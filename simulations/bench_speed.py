@@ -37,6 +37,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="some sections")
     parser.add_argument("--without", nargs="+", choices=PEERS, default=[], help="leave these peers out")
+    parser.add_argument(
+        "--passes", type=int, choices=range(1, 10), default=3, help="each side keeps its best (3)"
+    )
     parser.add_argument("--quick", action="store_true", help="time one round of each, to see that it runs")
     given = parser.parse_args()
     if given.device == "cuda" and not torch.cuda.is_available():
@@ -67,6 +70,12 @@ def measure(jobs: list[Job], bench: Bench, python: Path, log: Path) -> dict[Job,
     return dict(zip(jobs, json.loads(results.read_text()) if results.exists() else [], strict=False))
 
 
+def best(passes: list[dict[str, Any]]) -> dict[str, Any]:
+    """A shared machine's speed drifts between one side's turn and the next, and only ever slows a round."""
+    times = [result["ms"] for result in passes]
+    return passes[times.index(min(times))] | {"every_ms": times}
+
+
 def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo")
     named = info.read_text().partition("model name")[2].partition("\n")[0] if info.exists() else ""
@@ -83,17 +92,20 @@ def benchmark(given: argparse.Namespace) -> int:
     if any(job.side == "pfl" for job in jobs) and not pfl.exists():
         raise InputError(f"{given.pfl} has no Python: run `setup` first, or give --pfl or --without pfl.")
     out.mkdir(parents=True, exist_ok=True)
-    results: dict[Job, dict[str, Any]] = {}
+    passes: dict[Job, list[dict[str, Any]]] = {}
     # Inside OUT, so that the ledger's commits go to that disk.
     with tempfile.TemporaryDirectory(dir=out.absolute()) as scratch:
         bench = Bench(scratch, given.device, *((0.0, 1) if given.quick else (3.0, 4)))
         for job in {job.federation: job for job in jobs if job.side in PEERS}.values():
             ours.export(job, bench)
-        for index, group in enumerate(groups := processes(jobs), start=1):
+        groups = processes(jobs) * (1 if given.quick else given.passes)
+        for index, group in enumerate(groups, start=1):
             side, started = group[0].side, time.perf_counter()
             python = pfl if side == "pfl" else Path(sys.executable)
-            results |= measure(group, bench, python, out / f"{index:02}-{side}.log")
+            for job, result in measure(group, bench, python, out / f"{index:02}-{side}.log").items():
+                passes.setdefault(job, []).append(result)
             print(f"{index} of {len(groups)}: {side}, {time.perf_counter() - started:.0f} s", file=sys.stderr)
+    results = {job: best(found) for job, found in passes.items()}
     caution = " A quick run: these figures mean little." * given.quick
     lines = [HEADER, *(row.markdown(results) for row in rows), "", hardware(given.device) + caution]
     (out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
