@@ -1,5 +1,6 @@
 """Shortcuts for the tests of data sources."""
 
+import gzip
 import json
 import os
 from pathlib import Path
@@ -52,3 +53,8 @@ def real(name):
     if not folder:
         pytest.skip("FEDPRIV_TEST_DATA does not name the folder of real data sets")
     return Path(folder) / name
+
+
+def packed(content):
+    """Without the time, which would give a test another name on each worker."""
+    return gzip.compress(content, mtime=0)

@@ -1,4 +1,3 @@
-import gzip
 import hashlib
 import threading
 from functools import partial
@@ -10,7 +9,7 @@ import pytest
 from fedpriv.core.errors import InputError
 from fedpriv.data import fashion
 from simulations.make_fashion_mini import ASSET, shrink
-from tests.data.sources import load, source, write
+from tests.data.sources import load, packed, source, write
 
 
 def test_the_miniature_set_is_whole_and_normalised():
@@ -42,7 +41,7 @@ def mirror(tmp_path, monkeypatch):
     for split in ("train", "t10k"):
         files = {"images-idx3": bytes(16) + b"\xff" * 3 * 784, "labels-idx1": bytes(8) + b"\0\1\2"}
         for kind, content in files.items():
-            write(tmp_path / "site" / f"{split}-{kind}-ubyte.gz", gzip.compress(content))
+            write(tmp_path / "site" / f"{split}-{kind}-ubyte.gz", packed(content))
             monkeypatch.setitem(
                 fashion.CHECKSUMS, f"{split}-{kind}-ubyte", hashlib.sha256(content).hexdigest()
             )
@@ -66,9 +65,7 @@ def test_a_download_happens_only_on_request_and_is_cached(mirror, tmp_path):
     assert load("fashion_mnist", url=mirror).clients.fingerprint() == downloaded.clients.fingerprint()
 
 
-@pytest.mark.parametrize(
-    "content", [gzip.compress(b"other"), b"<html>", gzip.compress(bytes(999))[:-9], None]
-)
+@pytest.mark.parametrize("content", [packed(b"other"), b"<html>", packed(bytes(999))[:-9], None])
 def test_a_bad_download_is_refused_and_not_kept(mirror, tmp_path, content):
     file = tmp_path / "site" / "train-images-idx3-ubyte.gz"
     file.unlink() if content is None else write(file, content)
@@ -81,6 +78,6 @@ def test_a_folder_is_read_and_checked(mirror, tmp_path):
     full = source("fashion_mnist", path=tmp_path / "site", url=mirror)
     assert full.read(None).y.tolist() == [0, 1, 2]
     assert len(full.read(None, labelled=False).y) == 0
-    write(tmp_path / "site" / "train-labels-idx1-ubyte.gz", gzip.compress(bytes(11)))
+    write(tmp_path / "site" / "train-labels-idx1-ubyte.gz", packed(bytes(11)))
     with pytest.raises(InputError, match="damaged"):
         full.read(None)

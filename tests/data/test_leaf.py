@@ -1,4 +1,3 @@
-import gzip
 import json
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 
 from fedpriv.core.errors import InputError
 from fedpriv.data import leaf
-from tests.data.sources import load, of_client, real, sizes, source, write
+from tests.data.sources import load, of_client, packed, real, sizes, source, write
 
 
 def shard(**users):
@@ -15,7 +14,7 @@ def shard(**users):
 
 def test_users_are_joined_across_files_and_matched_to_the_test_folder(tmp_path):
     write(tmp_path / "train/0.json", shard(bo=([[2, 2]], [1]), ann=([[1, 1]], [0]), nobody=([], [])))
-    write(tmp_path / "train/1.json.gz", gzip.compress(json.dumps(shard(ANN=([[3, 3]], [1]))).encode()))
+    write(tmp_path / "train/1.json.gz", packed(json.dumps(shard(ANN=([[3, 3]], [1]))).encode()))
     write(tmp_path / "test/0.json", shard(bo=([[4, 4]], [2])))
     data = load("leaf", path=tmp_path, mean=0, std=1)
     assert sizes(data) == [2, 1]
@@ -56,8 +55,8 @@ def test_tweets_are_classified_by_their_last_field(tmp_path):
         (shard(a=([[1]], [0]), b=([[2, 3]], [1])), "differ in shape"),
         (shard(a=([[1]], [{"target_tokens": []}])), 'Each "y"'),
         (shard(a=(["000001.jpg"], [0])), "data=images"),
-        (gzip.compress(b"{}")[:-4], "cannot be read"),
-        (gzip.compress(b" " * 20_000), "past the limit"),
+        (packed(b"{}")[:-4], "cannot be read"),
+        (packed(b" " * 20_000), "past the limit"),
     ],
 )
 def test_bad_files_are_refused(tmp_path, monkeypatch, content, message):
