@@ -38,7 +38,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="some sections")
     parser.add_argument("--without", nargs="+", choices=PEERS, default=[], help="leave these peers out")
     parser.add_argument(
-        "--passes", type=int, choices=range(1, 10), default=3, help="each side keeps its best (3)"
+        "--passes", type=int, choices=range(1, 10), default=2, help="each side keeps its best (2)"
     )
     parser.add_argument("--quick", action="store_true", help="time one round of each, to see that it runs")
     given = parser.parse_args()

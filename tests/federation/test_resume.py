@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import os
@@ -55,7 +56,9 @@ def test_ctrl_c_on_ray_says_how_to_go_on_and_leaves_no_process(tmp_path):
     command = [sys.executable, "-m", "fedpriv.simulate", *settings, f"output={tmp_path}"]
     metrics = tmp_path / "metrics.jsonl"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with psutil.Popen(command, start_new_session=True, **pipes) as process:
+    # A shell's background jobs inherit Ctrl-C as ignored, unlike a terminal's.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with psutil.Popen(command, start_new_session=True, preexec_fn=listen, **pipes) as process:
         while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.05)
         started = process.children(recursive=True)
