@@ -195,6 +195,7 @@ def test_the_demo_without_noise_gives_the_simulation_s_model_and_cleans_up(tmp_p
     assert_same_model(tmp_path / "real", tmp_path / "simulated")
 
 
+@pytest.mark.slow
 def test_flwr_run_gives_the_ledger_and_model_of_inprocess(tmp_path):
     pytest.importorskip("ray")
     settings = ("data=synthetic", "client=4", "cohort=3", "rounds=2", "seed=3", "privacy=local")
