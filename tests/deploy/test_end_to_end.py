@@ -124,6 +124,8 @@ def test_distributed_dp_outlives_a_device_killed_mid_round(fed):
     until(lambda: fed.sent()["east"] > before["east"], pause=0.01)
     fed.kill("east")
     kept = fed.ledger_rows("east")
+    # Started any sooner, it can be back in time to answer, and the server never has to do without it.
+    until(lambda: "No answer from east" in fed.log("distributed") or run.status is not None)
     fed.start("east")
     assert run.wait() == 0, fed.log("distributed")
     assert "No answer from east" in fed.log("distributed")
