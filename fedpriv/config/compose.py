@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedpriv.core.checks import one_of, require
@@ -40,9 +41,7 @@ def groups() -> dict[str, list[str]]:
 def compose(overrides: Sequence[str]) -> dict[str, Any]:
     cleaned = normalised(overrides)
     try:
-        with _own_hydra():
-            config = hydra.compose("config", cleaned)
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(_composed(cleaned), resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise _explained(error, cleaned) from None
     for key in values:
@@ -86,6 +85,27 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, str) and _PATH_KEY.fullmatch(f"{group}.{name}"):
                 members[name] = str(Path(value).expanduser().absolute())
     return values
+
+
+def _composed(overrides: Sequence[str]) -> DictConfig:
+    """Hydra merges the groups' files and then sets the values. The first step is slow, so its result is kept."""
+    chosen = tuple(text for text in overrides if not _sets_a_value(text))
+    config: Any = OmegaConf.create(_merged(chosen))
+    OmegaConf.set_struct(config, True)
+    values = OverridesParser.create().parse_overrides(list(filter(_sets_a_value, overrides)))
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return config
+
+
+def _sets_a_value(override: str) -> bool:
+    key = key_of(override)
+    return key not in groups() and not key.startswith("hydra") and not {"/", "@"} & set(key)
+
+
+@functools.lru_cache(maxsize=512)
+def _merged(overrides: tuple[str, ...]) -> Any:
+    with _own_hydra():
+        return OmegaConf.to_container(hydra.compose("config", list(overrides)))
 
 
 def _normalised(text: str) -> str:
