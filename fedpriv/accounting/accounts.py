@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.accounting import rdp
 from fedpriv.accounting.accountant import epsilon
 from fedpriv.accounting.events import Event, Repeated, counted
 
@@ -133,6 +132,8 @@ class Balance:
         terms = self.account
         if terms.cap is None or terms.filter_order is None:
             return terms.cap is None or self.epsilon() <= terms.cap
+        from fedpriv.accounting import rdp  # slow to load, and Ray's workers never need it
+
         return rdp.epsilon_at(terms.filter_order, counted(self.worst_events()), terms.delta) <= terms.cap
 
     def epsilon(self) -> float:

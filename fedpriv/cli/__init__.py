@@ -1,6 +1,8 @@
 """The `fedpriv` command. A subcommand's module loads only when it runs, so `--help` answers at once."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import signal
 import sys
@@ -50,6 +52,7 @@ def guarded(command: Callable[[], int]) -> int:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # ε on a terminal without it
+    atexit.register(gc.freeze)  # or the interpreter spends a second on torch's objects before it exits
     try:
         with _terminate_as_interrupt():
             return command()

@@ -11,7 +11,6 @@ from functools import cached_property
 
 import numpy as np
 
-from fedpriv.accounting import rdp
 from fedpriv.accounting.accounts import Account, Charge
 from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted, to_json
 from fedpriv.core.checks import require
@@ -226,6 +225,8 @@ class Plan:
         """The order that would be best for even spending. It depends on the settings alone."""
         if not self.settings.spending.filtered:
             return None
+        from fedpriv.accounting import rdp  # slow to load, and Ray's workers never need it
+
         return rdp.best_order(
             counted([self.first("user", self.schedule.rounds)]), self.delta(self.settings.privacy)
         )
