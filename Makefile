@@ -2,12 +2,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV := .venv
 BIN := $(VENV)/bin
-MARKS := not slow
 
 # Tests start many processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint install
+.PHONY: run test lint install
 
 # make run ARGS="privacy=local"
 run: $(VENV)/.sim
@@ -15,10 +14,7 @@ run: $(VENV)/.sim
 
 # Three workers keep two cores busy while the deployment's tests wait on its processes.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
-
-test-all: MARKS :=
-test-all: test
+	$(BIN)/python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -18,5 +18,5 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers finish together."""
-    longest = ("test_end_to_end.py", "test_agreement.py", "test_docs.py", "test_cluster.py")
-    items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))
+    longest = [f"test_{name}" for name in ("end_to_end", "agreement", "docs", "flwr_run", "cluster", "demo")]
+    items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import json
+import sqlite3
 import time
 from pathlib import Path
 
 import psutil
+import torch
+from safetensors.torch import load_file
 
 from fedpriv.config.compose import compose
 from fedpriv.federation.folder import Destination
@@ -41,6 +44,17 @@ def finish(run):
 def simulate(folder, *overrides, base=SMALL):
     """A finished run, with its `summary`, `weights` and `folder`."""
     return finish(planned(folder, *overrides, base=base))
+
+
+def charges(folder):
+    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite", timeout=60)) as db:
+        return db.execute("SELECT * FROM charges").fetchall()
+
+
+def assert_same_model(*folders):
+    torch.testing.assert_close(
+        *(load_file(folder / "model.safetensors") for folder in folders), atol=1e-5, rtol=0
+    )
 
 
 def survivors(processes, patience=30):

@@ -7,25 +7,16 @@ import contextlib
 import dataclasses
 import http.client
 import json
-import os
-import shlex
-import socket
-import sqlite3
 import ssl
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.deploy import keys
 from fedpriv.deploy.bundle import Bundle
-from fedpriv.deploy.processes import Child, free_port
-from tests.deploy.composed import DEVICES, PATH, ROOT, TOOLS, Composed, family, until
-from tests.support import simulate
+from tests.deploy.composed import DEVICES, Composed, until
+from tests.support import charges
 
 
 @pytest.fixture(scope="module")
@@ -41,17 +32,6 @@ def fed(tmp_path_factory):
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
-
-
-def charges(folder):
-    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite", timeout=60)) as db:
-        return db.execute("SELECT * FROM charges").fetchall()
-
-
-def assert_same_model(*folders):
-    torch.testing.assert_close(
-        *(load_file(folder / "model.safetensors") for folder in folders), atol=1e-5, rtol=0
-    )
 
 
 def test_central_dp_completes_and_every_party_has_its_ledger(fed):
@@ -178,65 +158,3 @@ def test_a_run_that_every_device_refuses_fails(fed):
     assert fed.run("bare", "privacy=none").wait() == 1
     assert "3 declined, as its policy does not accept this privacy mode" in fed.log("bare")
     assert summary(fed.runs / "bare")["status"] == "failed" and fed.sent() == before
-
-
-def test_the_demo_without_noise_gives_the_simulation_s_model_and_cleans_up(tmp_path):
-    settings = ("client=3", "rounds=2", "privacy=none", "seed=5", "partition=shards", "train.batch_size=500")
-    (scratch := tmp_path / "scratch").mkdir()
-    command = [str(TOOLS / "fedpriv"), "deploy", "demo", *settings, f"output={tmp_path / 'real'}"]
-    demo, started = Child(command, tmp_path / "log", environment={"TMPDIR": str(scratch)}), set()
-    try:
-        until(lambda: started.update(family(demo.pid)) or demo.status is not None)
-    finally:
-        demo.stop()
-    assert demo.status == 0, (tmp_path / "log").read_text()
-    assert len(started) >= 6 and not any(map(family, started))
-    assert not list(scratch.glob("fedpriv*"))
-    simulated = simulate(tmp_path / "simulated", *settings, base=("runtime=inprocess",))
-    assert simulated.summary["accuracy"] > 0.3
-    assert_same_model(tmp_path / "real", tmp_path / "simulated")
-
-
-@pytest.mark.slow
-def test_flwr_run_gives_the_ledger_and_model_of_inprocess(tmp_path):
-    pytest.importorskip("ray")
-    settings = ("data=synthetic", "client=4", "cohort=3", "rounds=2", "seed=3", "privacy=local")
-    port = free_port()
-    (tmp_path / "config.toml").write_text(
-        f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
-    )
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
-    environment = {
-        "FLWR_HOME": str(tmp_path),
-        "HOME": str(tmp_path),
-        "PATH": PATH,
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    command = [str(TOOLS / "flower-superlink"), "--insecure", "--simulation", "--port", str(port)]
-    link = Child(command, tmp_path / "link.log", environment=environment)
-    try:
-        while link.status is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.3)
-        overrides = shlex.join([*settings, f"output={tmp_path / 'flower'}"])
-        nodes = "num-supernodes=4 client-resources-num-cpus=1 init-args-num-cpus=1"
-        options = ["--stream", "--run-config", f'overrides="{overrides}"', "--federation-config", nodes]
-        done = subprocess.run(
-            [TOOLS / "flwr", "run", ROOT / "simulations" / "flower_app", "here", *options],
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-    finally:
-        link.stop()
-    assert "Completed 2 rounds" in done.stdout, done.stdout + done.stderr
-
-    simulate(tmp_path / "plain", *settings, base=("runtime=inprocess",))
-    assert (
-        charges(tmp_path / "flower") == charges(tmp_path / "plain") and len(charges(tmp_path / "plain")) == 2
-    )
-    assert_same_model(tmp_path / "flower", tmp_path / "plain")
-    assert (tmp_path / "flower" / "report.html").exists()

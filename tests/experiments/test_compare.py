@@ -185,7 +185,6 @@ def test_formulas_stay_text_in_csv():
 
 
 @pytest.mark.skipif(not ray_installed(), reason="needs Ray")
-@pytest.mark.slow
 def test_ray_gives_the_results_of_one_process(tmp_path):
     for runtime in ("inprocess", "ray"):
         compared(

@@ -51,7 +51,6 @@ def test_sigkill_at_random_moments():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
-@pytest.mark.slow
 def test_ctrl_c_on_ray_says_how_to_go_on_and_leaves_no_process(tmp_path):
     settings = ["data=synthetic", "client=20", "rounds=100000", "runtime=ray", "runtime.workers=1"]
     command = [sys.executable, "-m", "fedpriv.simulate", *settings, f"output={tmp_path}"]
@@ -170,7 +169,6 @@ def test_a_damaged_ledger_is_refused_or_read_in_full(tmp_path, capsys):
     assert 50 < refused < 300
 
 
-@pytest.mark.slow
 def test_memory_stays_flat_over_2000_rounds(tmp_path):
     tiny = (
         "client=4",

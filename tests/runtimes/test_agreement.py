@@ -42,16 +42,8 @@ def record(run):
             ["model=mlp"],
             [["runtime=ray", "runtime.workers=1"], ["runtime=ray", "runtime.workers=2"], ["runtime=flower"]],
         ),
-        pytest.param(
-            ["privacy=local", "dpsgd.epsilon=4", "secagg=none"],
-            [["runtime=ray"], ["runtime=flower"]],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            ["privacy=distributed", "secagg=protocol"],
-            [["runtime=ray"], ["runtime=flower"]],
-            marks=pytest.mark.slow,
-        ),
+        (["privacy=local", "dpsgd.epsilon=4", "secagg=none"], [["runtime=ray"], ["runtime=flower"]]),
+        (["privacy=distributed", "secagg=protocol"], [["runtime=ray"], ["runtime=flower"]]),
     ],
 )
 def test_one_seed_gives_the_same_ledger_and_model(tmp_path, overrides, runtimes):

@@ -58,7 +58,6 @@ def tables(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not ray_installed(), reason="needs Ray on Linux")
-@pytest.mark.slow
 def test_losing_a_node_in_mid_round_changes_neither_the_ledger_nor_the_model(tmp_path):
     on_two_nodes(tmp_path)
     workers = json.loads((tmp_path / "workers.json").read_text())
