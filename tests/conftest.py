@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+os.environ.setdefault("RAY_worker_niceness", "0")  # or the other tests starve Ray's workers
 os.environ.setdefault("FEDPRIV_FEATURE_CACHE", "off")
 
 import fedpriv.runtimes  # noqa: F401  # switches telemetry off before any test imports Flower or Ray
