@@ -46,9 +46,13 @@ def simulate(folder, *overrides, base=SMALL):
     return finish(planned(folder, *overrides, base=base))
 
 
-def charges(folder):
+def ledger_table(folder, name):
     with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite", timeout=60)) as db:
-        return db.execute("SELECT * FROM charges").fetchall()
+        return db.execute(f"SELECT * FROM {name}").fetchall()
+
+
+def charges(folder):
+    return ledger_table(folder, "charges")
 
 
 def assert_same_model(*folders):

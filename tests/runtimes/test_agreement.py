@@ -12,7 +12,7 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import RunError
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.ray_session import ray_session
-from tests.support import finish, planned, simulate, survivors
+from tests.support import charges, finish, planned, simulate, survivors
 
 SEEDED = ("seed=5", "client=40", "cohort=12", "rounds=3", "faults.dropout=0.1")
 
@@ -29,10 +29,9 @@ def one_ray():
 
 def record(run):
     with Ledger(run.folder.ledger) as ledger:
-        charges = ledger._db.execute("SELECT * FROM charges").fetchall()
         cohorts = [(number, cohort.tolist()) for number, cohort in ledger.cohorts()]
     answered = [(row["sampled"], row["answered"]) for row in run.folder.lines("diagnostics.jsonl")]
-    return charges, cohorts, answered, run.summary["guarantees"]
+    return charges(run.folder.path), cohorts, answered, run.summary["guarantees"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import site
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import pytest
 from fedpriv.runtimes.inprocess import InProcessTransport
 from fedpriv.runtimes.ray_runtime import balanced
 from fedpriv.runtimes.ray_session import ray_installed
-from tests.support import planned
+from tests.support import ledger_table, planned
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,11 +49,7 @@ def on_two_nodes(folder):
 
 
 def tables(folder):
-    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite")) as db:
-        return {
-            name: db.execute(f"SELECT * FROM {name}").fetchall()
-            for name in ("rounds", "charges", "checkpoint")
-        }
+    return {name: ledger_table(folder, name) for name in ("rounds", "charges", "checkpoint")}
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not ray_installed(), reason="needs Ray on Linux")

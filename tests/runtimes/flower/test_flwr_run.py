@@ -4,13 +4,17 @@ import os
 import shlex
 import socket
 import subprocess
-import time
 
 import pytest
 
 from fedpriv.deploy.processes import Child, free_port
-from tests.deploy.composed import PATH, ROOT, TOOLS
+from tests.deploy.composed import PATH, ROOT, TOOLS, until
 from tests.support import assert_same_model, charges, simulate
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_flwr_run_gives_the_ledger_and_model_of_inprocess(tmp_path):
@@ -30,11 +34,7 @@ def test_flwr_run_gives_the_ledger_and_model_of_inprocess(tmp_path):
     command = [str(TOOLS / "flower-superlink"), "--insecure", "--simulation", "--port", str(port)]
     link = Child(command, tmp_path / "link.log", environment=environment)
     try:
-        while link.status is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.3)
+        until(lambda: link.status is not None or listening(port))
         overrides = shlex.join([*settings, f"output={tmp_path / 'flower'}"])
         nodes = "num-supernodes=4 client-resources-num-cpus=1 init-args-num-cpus=1"
         options = ["--stream", "--run-config", f'overrides="{overrides}"', "--federation-config", nodes]
