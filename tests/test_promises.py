@@ -15,6 +15,7 @@ import fedpriv
 import fedpriv.flower
 from fedpriv.cli import COMMANDS, main
 from fedpriv.config.compose import compose, flattened, groups
+from tests.support import assert_same_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -83,3 +84,22 @@ def test_a_stored_run_opens_whole_and_resumes(tmp_path, capsys, stored):
     assert (after["status"], after["rounds"]) == ("completed", 4)
     assert (folder / "metrics.jsonl").read_text().startswith(history)
     assert before["guarantees"][0]["epsilon"] < after["guarantees"][0]["epsilon"] <= 4
+
+
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in (FIXTURES / "half-finished-1").iterdir() if path.is_dir())
+)
+def test_a_half_finished_run_of_format_1_ends_as_its_own_release_ended_it(tmp_path, monkeypatch, name):
+    """Each folder was stopped half way by release 0.1.0, and `finished/` holds what that release resumed it to."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "half-finished-1", tmp_path / "runs"))
+    folder = Path(name)
+    assert main(["report", name]) == main(["ledger", name]) == 0
+    assert main(["export", name, "--output", "before.zip"]) == 0
+
+    assert main(["pate" if name.startswith("pate") else "simulate", f"resume={name}"]) == 0
+    ours, theirs = (json.loads((path / "summary.json").read_text()) for path in (folder, folder / "finished"))
+    for key in ("status", "rounds", "noise_multiplier", "population", "cohort", "max_participations", "pate"):
+        assert ours.get(key) == theirs.get(key)
+    for now, then in zip(ours["guarantees"], theirs["guarantees"], strict=True):
+        assert {key: now[key] for key in then} == pytest.approx(then)
+    assert_same_model(folder, folder / "finished")
