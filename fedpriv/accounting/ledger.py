@@ -13,7 +13,6 @@ Rows of `header` and `charges` carry a CRC-32 too, since SQLite does not notice 
 import contextlib
 import dataclasses
 import json
-import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ import numpy as np
 from fedpriv.accounting import events
 from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee
 from fedpriv.core.errors import InputError, RunError
+from fedpriv.core.files import atomic_path
 
 FILE = "ledger.sqlite"
 FORMAT = 1
@@ -63,18 +63,15 @@ class Ledger:
         """The file appears whole or not at all."""
         header = {"population": population, "accounts": [dataclasses.asdict(a) for a in accounts], "run": run}
         body = json.dumps(header)
-        draft = path.with_name(path.name + ".new")
-        with _writing(path):
-            for stale in (draft, draft.with_name(draft.name + "-journal")):
-                stale.unlink(missing_ok=True)
-            draft.touch(mode=0o600)
-            with contextlib.closing(_connect(draft)) as db:
-                db.executescript(f"PRAGMA page_size=16384; BEGIN; {_TABLES} PRAGMA user_version={FORMAT};")
-                db.execute("INSERT INTO header VALUES (?, ?)", (body, _crc(body)))
-                _store(db, state)
-                db.execute("COMMIT")
-            draft.replace(path)
-            _sync_folder(path.parent)
+        with (
+            _writing(path),
+            atomic_path(path, private=True, durable=True) as draft,
+            contextlib.closing(_connect(draft)) as db,
+        ):
+            db.executescript(f"PRAGMA page_size=16384; BEGIN; {_TABLES} PRAGMA user_version={FORMAT};")
+            db.execute("INSERT INTO header VALUES (?, ?)", (body, _crc(body)))
+            _store(db, state)
+            db.execute("COMMIT")
         return cls(path)
 
     def close(self) -> None:
@@ -248,12 +245,3 @@ def _pack(clients: np.ndarray | None) -> bytes | None:
 
 def _crc(*values: int | str | bytes | None) -> int:
     return zlib.crc32(b"|".join(v if isinstance(v, bytes) else str(v).encode() for v in values))
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from fedpriv.core.checks import require
 from fedpriv.core.errors import InputError
+from fedpriv.core.files import atomic_path
 
 if TYPE_CHECKING:
     import numpy as np
@@ -116,13 +117,8 @@ def _writing(path: Path | None) -> Iterator[TextIO]:
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
-    draft = path.with_name(f".{path.name}.new")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with atomic_path(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             yield file
-        draft.replace(path)
     except OSError as error:
         raise InputError(f"--output {path} cannot be written ({error.strerror}): choose another.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -1,7 +1,7 @@
-"""Turns the plain mappings of a config into typed parts.
+"""Turns the plain mappings of a config into typed components.
 
-A part is a frozen dataclass whose fields are its config keys and whose `__post_init__` checks their ranges.
-Each package lists its parts in a `Registry`, so a config names a part and never a piece of code.
+A component is a frozen dataclass whose fields are its config keys, with their ranges in their types
+(`core.bounds`). Each package lists its components in a `Registry`, so a config never names a piece of code.
 """
 
 import dataclasses
@@ -10,10 +10,14 @@ import functools
 import importlib
 import json
 import math
+import re
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
+from annotated_types import Interval
+
+from fedpriv.core.bounds import LARGEST
 from fedpriv.core.checks import one_of
 from fedpriv.core.errors import InputError
 
@@ -22,7 +26,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Registry(Generic[T]):
-    """The parts that fill one config group, as `name: "module:Class"`. Modules load on first use."""
+    """The components that fill one config group, as `name: "module:Class"`. Modules load on first use."""
 
     key: str
     classes: Mapping[str, str]
@@ -62,11 +66,31 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     try:
         return _adapter(kind).validate_json(json.dumps(value), strict=True)
     except pydantic.ValidationError as error:
-        wanted = error.errors()[0]["msg"].removeprefix("Input should be ").replace("a valid ", "a ")
         shown = "null" if value is None else value
-        raise InputError(f"{key}={shown} must be {wanted.replace('a integer', 'a whole number')}.") from None
+        raise InputError(f"{key}={shown} {_complaint(error.errors()[0], kind)}.") from None
     except TypeError:
         raise InputError(f"{key} must be a number, text or a list of them, not {value!r}.") from None
+
+
+def _complaint(error: Mapping[str, Any], kind: Any) -> str:
+    if error["type"] == "literal_error":
+        return "is not known: choose one of " + re.sub(
+            " or ", ", ", error["ctx"]["expected"].replace("'", "")
+        )
+    if error["type"].startswith(("greater_than", "less_than")) and (span := _interval(kind)):
+        low = f"above {span.gt:,}" if span.ge is None else f"from {span.ge:,}"
+        high = f"and below {span.lt:,}" if span.le is None else f"to {span.le:,}"
+        if span.le == LARGEST and error["type"].startswith("greater_than"):
+            tiny = span.ge == 1 / LARGEST
+            low, high = ("above 0,", f"from {span.ge:g}") if tiny else ("of at least", f"{span.ge:,}")
+        return f"is out of range: give a number {low} {high}"
+    wanted = error["msg"].removeprefix("Input should be ").replace("a valid ", "a ")
+    return f"must be {wanted.replace('a integer', 'a whole number')}"
+
+
+def _interval(kind: Any) -> Any:
+    found = (arg if isinstance(arg, Interval) else _interval(arg) for arg in typing.get_args(kind))
+    return next(filter(None, found), None)
 
 
 def unknown_setting(key: str, known: Iterable[str]) -> InputError:
@@ -83,7 +107,7 @@ def unknown_setting(key: str, known: Iterable[str]) -> InputError:
 
 @functools.cache
 def _field_types(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
+    hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 

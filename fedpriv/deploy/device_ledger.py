@@ -20,7 +20,7 @@ from pathlib import Path
 
 from fedpriv.core.checks import require
 from fedpriv.core.errors import InputError
-from fedpriv.deploy import stored
+from fedpriv.core.files import atomic_path
 from fedpriv.deploy.budget import Cost
 
 FILE = "device.sqlite"
@@ -124,11 +124,8 @@ def open_ledger(folder: Path, *, writing: bool = False) -> Iterator[DeviceLedger
 
 def _create(path: Path) -> None:
     """The file appears whole or not at all, and never replaces another."""
-    draft = path.with_name(f".{path.name}.{time.time_ns()}")
-    draft.touch(mode=0o600)
-    with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as db:
+    with (
+        atomic_path(path, private=True, durable=True, replace=False) as draft,
+        contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as db,
+    ):
         db.executescript(f"PRAGMA page_size=1024; BEGIN; {_TABLES} PRAGMA user_version={FORMAT}; COMMIT;")
-    with contextlib.suppress(FileExistsError):
-        path.hardlink_to(draft)
-    draft.unlink()
-    stored.sync_folder(path.parent)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,32 +10,17 @@ import filelock
 
 from fedpriv.core.checks import require
 from fedpriv.core.errors import InputError
+from fedpriv.core.files import atomic_write
 
 FORMAT = 1
 
 
 def write(path: Path, text: str) -> None:
     """Durably, and readable by its owner alone."""
-    draft = path.with_name(f".{path.name}.new")
     try:
-        draft.unlink(missing_ok=True)
-        draft.touch(mode=0o600)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        sync_folder(path.parent)
+        atomic_write(path, text, private=True, durable=True)
     except OSError as error:
         raise InputError(f"{path} cannot be written ({error.strerror}): mend that and try again.") from None
-
-
-def sync_folder(folder: Path) -> None:
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def make_folder(path: Path) -> None:

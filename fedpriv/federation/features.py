@@ -10,13 +10,13 @@ import dataclasses
 import hashlib
 import math
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from fedpriv.core.files import atomic_path
 from fedpriv.data.base import ArrayClients, FederatedData
 from fedpriv.data.files import MOST_ARRAY_BYTES
 from fedpriv.federation.progress import progress
@@ -136,14 +136,6 @@ class _Extractor:
 
 
 def _store(features: np.ndarray, file: Path) -> None:
-    """Whole or not at all. A temporary file is created for its owner alone."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(dir=file.parent, suffix=".partial")
-    try:
-        with os.fdopen(handle, "wb") as stream:
-            np.save(stream, features)
-            stream.flush()
-            os.fsync(stream.fileno())
-        Path(partial).replace(file)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with atomic_path(file, private=True, durable=True) as draft, draft.open("wb") as stream:
+        np.save(stream, features)

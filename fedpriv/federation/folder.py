@@ -13,6 +13,7 @@ import filelock
 
 from fedpriv.accounting import ledger
 from fedpriv.core.errors import InputError, RunError
+from fedpriv.core.files import atomic_write
 
 FORMAT = 1
 SUMMARY = "summary.json"
@@ -77,12 +78,8 @@ class RunFolder:
 
     def write(self, name: str, content: bytes | str, *, private: bool = False) -> None:
         """The file changes whole or not at all."""
-        draft = self.path / f".{name}.new"
         with self._writing(name):
-            draft.unlink(missing_ok=True)
-            draft.touch(mode=0o600 if private else 0o666)
-            draft.write_bytes(content.encode() if isinstance(content, str) else content)
-            draft.replace(self.path / name)
+            atomic_write(self.path / name, content, private=private)
 
     def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]], *, private: bool = False) -> None:
         self.write(name, "".join(json.dumps(row) + "\n" for row in rows), private=private)

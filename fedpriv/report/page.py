@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import jinja2
 
 from fedpriv.accounting.accounts import rounded_up
 from fedpriv.core.errors import RunError
+from fedpriv.core.files import atomic_write
 from fedpriv.core.version import __version__
 
 REPORT = "report.html"
@@ -32,11 +32,9 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
 
 def write_file(path: Path, content: str | bytes) -> Path:
     """The file changes whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.new")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-        draft.replace(path)
+        atomic_write(path, content)
     except OSError as error:
         raise RunError(f"Could not write {path} ({error.strerror}): free some space, or allow it.") from error
     return path
