@@ -14,25 +14,24 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fedpriv.accounting.accounts import Guarantee
-from fedpriv.applied.own_task import Kind, find_task
-from fedpriv.applied.stored import StoredRun
-from fedpriv.applied.trained import TrainedModel
 from fedpriv.config.compose import as_override, compose, flattened, groups, key_of
 from fedpriv.config.launch import settings_for, with_defaults
-from fedpriv.core.checks import one_of, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import DataRequest
-from fedpriv.data.in_memory import gather
-from fedpriv.federation.folder import METRICS, Destination
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload, with_public_seed
+from fedpriv.data.sources.in_memory import gather
+from fedpriv.engines.local import brief
+from fedpriv.inference.stored import StoredRun
+from fedpriv.inference.trained import TrainedModel
 from fedpriv.models.own_scores import given_metrics, per_example
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import METRICS, Destination
+from fedpriv.runs.own_task import Kind, find_task
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
-from fedpriv.training.local import brief
 
 __all__ = ["Guarantee", "Result", "TrainedModel", "load", "run"]
 
@@ -143,7 +142,7 @@ def open_run(folder: Path) -> StoredRun:
 
 
 def _execute(job: Run, verbose: bool) -> None:
-    from fedpriv.cli.display import Display
+    from fedpriv.console.display import Display
     from fedpriv.report import write_run_report
     from fedpriv.report.tensorboard import logged, require_tensorboard
 

@@ -19,27 +19,28 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Result, Strategy
 from torch import Tensor, nn
 
-from fedpriv.applied.own_task import find_task
-from fedpriv.cli.display import Display
 from fedpriv.config.compose import compose, key_of
 from fedpriv.config.launch import settings_for
-from fedpriv.core.checks import require
+from fedpriv.console.display import Display
+from fedpriv.core.errors import require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
-from fedpriv.data.in_memory import gather
-from fedpriv.deploy import planning, stored
-from fedpriv.deploy.device import Device, Engagement
-from fedpriv.deploy.policy import Policy
-from fedpriv.deploy.terms import Installed
+from fedpriv.data.sources.in_memory import gather
+from fedpriv.deploy import stored
+from fedpriv.deploy.device.admission import Installed
+from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.device.session import Device, Engagement
+from fedpriv.deploy.server import planning
 from fedpriv.federation.client import ClientJob, ClientStep
-from fedpriv.federation.plan import Plan
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload, with_public_seed
 from fedpriv.models.own_scores import per_example
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.settings import Settings
 from fedpriv.report.tensorboard import logged, require_tensorboard
+from fedpriv.runs.own_task import find_task
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.flower.client_app import make_client_app
 from fedpriv.runtimes.flower.strategy import PrivateStrategy
 

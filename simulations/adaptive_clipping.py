@@ -10,10 +10,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from fedpriv.cli import guarded
-from fedpriv.cli.compare_display import CompareDisplay
 from fedpriv.cli.sweep import arm_for
 from fedpriv.config.compose import compose
+from fedpriv.console.comparison import CompareDisplay
+from fedpriv.console.exits import guarded
 from fedpriv.experiments import tables
 from fedpriv.experiments.comparison import Design, compare
 from fedpriv.experiments.results import ArmResult, Results

@@ -14,10 +14,10 @@ from fedpriv.audit import bounds, page
 from fedpriv.audit.options import Attack, Options
 from fedpriv.audit.suite import Audit, audit
 from fedpriv.config.compose import as_override, compose
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
 from fedpriv.report import figures
 from fedpriv.report.page import write_file
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Unwatched
 from fedpriv.runtimes.inprocess import InProcess
 

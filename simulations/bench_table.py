@@ -17,7 +17,7 @@ from pyarrow import csv
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data.base import DataRequest
 from fedpriv.data.partitions import Auto
-from fedpriv.data.table.source import Table
+from fedpriv.data.sources.table import Table
 
 SIZES = (100_000, 1_000_000)
 

@@ -23,9 +23,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fedpriv.deploy.device_ledger import open_ledger
-from fedpriv.deploy.federation import Federation
+from fedpriv.deploy.device.ledger import open_ledger
 from fedpriv.deploy.processes import Child, module
+from fedpriv.deploy.server.federation import Federation
 
 SERVER = "10.77.0.1"
 NAMES = ("north", "south", "east")

@@ -22,8 +22,8 @@ from safetensors.torch import load_file
 
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.config.launch import settings_for
-from fedpriv.federation.folder import METRICS, MODEL, SUMMARY, RunFolder
-from fedpriv.federation.run import Run
+from fedpriv.runs.folder import METRICS, MODEL, SUMMARY, RunFolder
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Unwatched
 from fedpriv.runtimes.inprocess import InProcess
 

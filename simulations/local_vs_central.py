@@ -16,9 +16,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedpriv.cli import guarded
-from fedpriv.cli.compare_display import CompareDisplay
 from fedpriv.cli.sweep import arm_for, arms_for
+from fedpriv.console.comparison import CompareDisplay
+from fedpriv.console.exits import guarded
 from fedpriv.experiments.arms import Arm
 from fedpriv.experiments.comparison import Design, compare
 from fedpriv.experiments.results import ArmResult, Results

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedpriv.data.fashion import MINI_ASSET, FashionMnist
+from fedpriv.data.sources.fashion import MINI_ASSET, FashionMnist
 
 ASSET = Path(__file__).resolve().parents[1] / "fedpriv" / "data" / "assets" / MINI_ASSET
 

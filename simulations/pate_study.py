@@ -21,10 +21,10 @@ from fedpriv.config.compose import compose, flattened
 from fedpriv.config.launch import settings_for
 from fedpriv.core.vectors import Layout
 from fedpriv.experiments.stats import estimate
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload, with_public_seed
 from fedpriv.pate.run import PateRun
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.base import Unwatched
 from fedpriv.runtimes.inprocess import InProcess
 

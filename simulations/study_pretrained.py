@@ -26,11 +26,11 @@ import torch
 from fedpriv.config.compose import as_override, compose
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.public import in_memory
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import Workload, load_data, load_workload, with_public_seed
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.public import in_memory
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import Workload, load_data, load_workload, with_public_seed
 from fedpriv.runtimes.base import Unwatched
 from fedpriv.runtimes.inprocess import InProcess
 

@@ -21,10 +21,10 @@ from scipy import stats
 from fedpriv.config.compose import compose
 from fedpriv.data.base import FederatedData
 from fedpriv.experiments.stats import estimate, holm
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_data, load_workload, with_public_seed
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_data, load_workload, with_public_seed
 from fedpriv.runtimes.inprocess import InProcessTransport
 
 EPSILONS = (0.5, 2.0, 8.0)

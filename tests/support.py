@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from fedpriv.config.compose import compose
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 

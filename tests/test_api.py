@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import fedpriv
 from fedpriv import InputError
 from fedpriv.cli import main
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 
 X = torch.randn(800, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] + X[:, 1] > 0).long()
@@ -24,7 +24,7 @@ TEST = (X[600:], Y[600:])
 def reports(monkeypatch):
     """The folders whose report was asked for. Drawing one takes longer than these runs."""
     asked = []
-    for module in ("fedpriv.report", "fedpriv.cli.display"):
+    for module in ("fedpriv.report", "fedpriv.console.display"):
         monkeypatch.setattr(f"{module}.write_run_report", asked.append)
     return asked
 

@@ -19,7 +19,7 @@ from PIL import Image
 
 from fedpriv.cli import main
 from fedpriv.config.compose import compose
-from fedpriv.federation.settings import Settings
+from fedpriv.planning.settings import Settings
 from fedpriv.report import figures
 
 ROOT = Path(__file__).parents[1]

@@ -46,8 +46,8 @@ def test_the_headline_command_from_a_wheel(tmp_path):
     [
         ("from fedpriv.cli import main; main(['--help'])", "torch ray flwr numpy hydra"),
         ("from fedpriv.cli import main; main(['account', '--noise-multiplier', '1'])", "torch ray flwr"),
-        ("import fedpriv.training.select", "opacus ray flwr hydra scipy pydantic dp_accounting"),
-        ("import fedpriv.runtimes.ray_runtime", "opacus flwr hydra dp_accounting matplotlib"),
+        ("import fedpriv.engines.select", "opacus ray flwr hydra scipy pydantic dp_accounting"),
+        ("import fedpriv.runtimes.ray.runtime", "opacus flwr hydra dp_accounting matplotlib"),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(code, absent):

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterable
 
 from fedpriv.accounting.events import Event, Gaussian, counted
-from fedpriv.core.checks import fraction, one_of
-from fedpriv.core.errors import InputError
+from fedpriv.core.checks import fraction
+from fedpriv.core.errors import InputError, one_of
 
 ACCOUNTANTS = ("rdp", "pld")
 METHODS = (*ACCOUNTANTS, "pure")

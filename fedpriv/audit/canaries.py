@@ -18,13 +18,13 @@ from fedpriv.audit.directions import Directions
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ClientBlock, Clients
+from fedpriv.engines import dpsgd
+from fedpriv.engines.base import Trained, Trainer
+from fedpriv.engines.batches import Step
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.federation.plan import Plan
+from fedpriv.planning.plan import Plan
 from fedpriv.secagg.base import Answer, Question, Summation, Vectors
-from fedpriv.training import dpsgd
-from fedpriv.training.base import Trained, Trainer
-from fedpriv.training.batches import Step
 
 OVERSHOOT = 10.0
 """A canary's length in clip norms, so that a missing clip shows."""

@@ -13,13 +13,12 @@ from fedpriv.audit.directions import Directions
 from fedpriv.audit.observers import Scores
 from fedpriv.audit.options import Options
 from fedpriv.audit.runs import Subject
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
-from fedpriv.federation.plan import Plan
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
+from fedpriv.core.errors import InputError, require
+from fedpriv.mechanisms.personal_budgets import Tier
 from fedpriv.mechanisms.samplers import Schedule
-from fedpriv.mechanisms.tiers import Tier
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.run import Run
 
 GUESSED_SHARES = (0.02, 0.06, 0.18, 0.45)
 """Of the canaries, at each end of the ranking, fixed beforehand. The confidence allows for trying each."""

@@ -29,8 +29,7 @@ import yaml
 from fedpriv.accounting import events
 from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee
 from fedpriv.audit import stored
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.version import __version__
 from fedpriv.report.page import REPORT, settings_rows, write_page
 from fedpriv.report.record import RunRecord

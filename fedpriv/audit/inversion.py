@@ -17,9 +17,9 @@ from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import ArrayClients, Examples
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Request
-from fedpriv.federation.plan import Plan
-from fedpriv.federation.planner import make_plan
-from fedpriv.federation.workload import Workload
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.planner import make_plan
+from fedpriv.runs.workload import Workload
 
 PICTURES, MOST_SUMMED = 4, 100
 _DEFAULT_EPSILON = 4.0

@@ -17,8 +17,8 @@ from torch import Tensor
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.audit import bounds
 from fedpriv.data.base import ArrayClients
-from fedpriv.federation.workload import Workload
 from fedpriv.models import tasks
+from fedpriv.runs.workload import Workload
 
 CANDIDATE_SHARE = 0.3
 MOST_USERS, MOST_RECORDS = 4_000, 10_000

@@ -11,8 +11,8 @@ from fedpriv.audit.membership import example_losses
 from fedpriv.audit.runs import NotApplicable
 from fedpriv.core.task import NO_TARGET, PADDING
 from fedpriv.data.base import ArrayClients
-from fedpriv.data.tokens import RESERVED, START
-from fedpriv.federation.workload import Workload
+from fedpriv.data.preprocessing.tokens import RESERVED, START
+from fedpriv.runs.workload import Workload
 
 HOLDERS = (0, 1, 4, 16)
 """How many users hold a sequence. The first group is never trained on, and shows what chance gives."""

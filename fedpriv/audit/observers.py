@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fedpriv.algorithms.server import State
 from fedpriv.audit.canaries import Canaries
 from fedpriv.audit.runs import in_the_clear, public_streams
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.federation.messages import Request
-from fedpriv.federation.plan import Plan
 from fedpriv.mechanisms.bounded import chunks
 from fedpriv.mechanisms.codecs.base import Frame
-from fedpriv.training.server import State
+from fedpriv.planning.plan import Plan
 
 _STRONGEST_TURN = 4.0  # standard deviations; a sharper likelihood would rest on one round's tail
 

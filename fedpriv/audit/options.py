@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 
 Attack = Literal["canaries", "membership", "inversion", "memorisation"]
 

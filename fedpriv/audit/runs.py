@@ -11,12 +11,12 @@ import numpy as np
 from fedpriv.core.modular import reduced
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.plan import Plan
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import Workload
 from fedpriv.mechanisms.placements import Streams
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import Workload
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 

@@ -17,12 +17,12 @@ from fedpriv.audit.options import Options
 from fedpriv.audit.runs import Compose, NotApplicable, Subject
 from fedpriv.core.errors import InputError
 from fedpriv.core.version import __version__
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.public import in_memory
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.statement import forecast
-from fedpriv.federation.workload import load_workload, with_public_seed
+from fedpriv.planning.settings import Settings
+from fedpriv.planning.statement import forecast
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.public import in_memory
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload, with_public_seed
 
 
 @dataclass(frozen=True)

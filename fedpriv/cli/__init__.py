@@ -1,18 +1,11 @@
 """The `fedpriv` command. A subcommand's module loads only when it runs, so `--help` answers at once."""
 
-import atexit
-import contextlib
-import gc
 import importlib
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-from fedpriv.core.errors import FedprivError
+from fedpriv.console.exits import guarded
 from fedpriv.core.version import __version__
-
-INTERRUPTED = 130
 
 COMMANDS = {
     "simulate": "train privately on simulated clients",
@@ -45,32 +38,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: `{name}` is not a command: choose one of {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
     return guarded(lambda: importlib.import_module(f"fedpriv.cli.{name}").main(rest))
-
-
-def guarded(command: Callable[[], int]) -> int:
-    """Run a command. An expected failure becomes a short message and an exit status."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError):
-            stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # ε on a terminal without it
-    atexit.register(gc.freeze)  # or the interpreter spends a second on torch's objects before it exits
-    try:
-        with _terminate_as_interrupt():
-            return command()
-    except FedprivError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
-
-
-@contextlib.contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from fedpriv.accounting import accountant
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.accounting.events import SENSITIVITY, Event, Gaussian, Repeated
-from fedpriv.core.checks import between, positive, require
+from fedpriv.core.checks import between, positive
+from fedpriv.core.errors import require
 from fedpriv.mechanisms import SAMPLERS
 from fedpriv.mechanisms.samplers import Schedule, default_cohort
 

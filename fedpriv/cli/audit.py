@@ -11,9 +11,8 @@ import yaml
 from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.audit import stored
 from fedpriv.audit.options import Options
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
-from fedpriv.core.parts import parse
+from fedpriv.core.components import parse
+from fedpriv.core.errors import InputError, require
 
 REFUTED = 1
 

@@ -27,8 +27,8 @@ def main(argv: Sequence[str]) -> int:
         print(_USAGE)
         return 0
 
-    from fedpriv.cli.compare_display import CompareDisplay
     from fedpriv.cli.sweep import design_for
+    from fedpriv.console.comparison import CompareDisplay
     from fedpriv.experiments.comparison import compare
 
     design, folder = design_for([text for text in argv if text not in ("-m", "--multirun")])

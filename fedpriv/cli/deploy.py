@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedpriv.core.checks import require
-from fedpriv.deploy import jobs
+from fedpriv.core.errors import require
 from fedpriv.deploy.bundle import Bundle
-from fedpriv.deploy.federation import Federation
+from fedpriv.deploy.server import jobs
+from fedpriv.deploy.server.federation import Federation
 
 _ABOUT = """Train on real devices.
 
@@ -109,7 +109,8 @@ def _revoke(given: argparse.Namespace) -> None:
 
 
 def _server(given: argparse.Namespace) -> None:
-    from fedpriv.deploy import node, server
+    from fedpriv.deploy.device import node
+    from fedpriv.deploy.server import gateway as server
 
     node.log_to_screen()
     with contextlib.suppress(KeyboardInterrupt):
@@ -117,7 +118,7 @@ def _server(given: argparse.Namespace) -> None:
 
 
 def _device(given: argparse.Namespace) -> int:
-    from fedpriv.deploy import node
+    from fedpriv.deploy.device import node
 
     Bundle.read(given.bundle)
     policy, settings = node.owners_choices(given.state, given.overrides)

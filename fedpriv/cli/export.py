@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 
 
 def main(argv: Sequence[str]) -> int:

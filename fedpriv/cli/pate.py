@@ -7,10 +7,10 @@ from typing import Any
 
 from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
-from fedpriv.core.checks import require
-from fedpriv.core.parts import parse
-from fedpriv.federation.folder import Destination
+from fedpriv.core.components import parse
+from fedpriv.core.errors import require
 from fedpriv.pate.options import Options
+from fedpriv.runs.folder import Destination
 
 _USAGE = """Train a student on public data from the noisy votes of private teachers.
 
@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     values, destination = pate_settings(argv)
 
-    from fedpriv.cli.pate_display import PateDisplay
+    from fedpriv.console.pate import PateDisplay
     from fedpriv.pate.run import PateRun
     from fedpriv.runtimes.inprocess import InProcess, torch_threads
 

@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
 
     from fedpriv.api import open_run
-    from fedpriv.applied.personalise import FILE, personalise
-    from fedpriv.federation.folder import RunFolder
+    from fedpriv.inference.personalise import FILE, personalise
+    from fedpriv.runs.folder import RunFolder
 
     run = open_run(given.run)
     found = personalise(run, epochs=given.epochs, lr=given.lr, clients=given.clients, trust=given.trust)

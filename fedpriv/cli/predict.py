@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.files import atomic_path
 
 if TYPE_CHECKING:
@@ -43,9 +42,9 @@ def main(argv: Sequence[str]) -> int:
     )
 
     from fedpriv.api import open_run
-    from fedpriv.applied import inputs
-    from fedpriv.applied.trained import predictions
-    from fedpriv.federation.statement import EXPERIMENT
+    from fedpriv.inference import inputs
+    from fedpriv.inference.trained import predictions
+    from fedpriv.planning.statement import EXPERIMENT
 
     run = open_run(given.run)
     require(

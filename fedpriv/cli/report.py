@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 from fedpriv.experiments.results import MANIFEST
-from fedpriv.federation.folder import RunFolder
 from fedpriv.report import write_run_report
+from fedpriv.runs.folder import RunFolder
 
 
 def main(argv: Sequence[str]) -> int:

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedpriv.cli import INTERRUPTED, guarded
 from fedpriv.config.compose import CONF, as_override, groups, key_of
 from fedpriv.config.launch import settings_for
+from fedpriv.console.exits import INTERRUPTED, guarded
 
 _USAGE = """Train privately on simulated clients.
 
@@ -39,9 +39,9 @@ def main(argv: Sequence[str]) -> int:
 def simulate(overrides: Sequence[str]) -> int:
     values, destination = settings_for(overrides)
 
-    from fedpriv.cli.display import Display
-    from fedpriv.federation.run import Run
+    from fedpriv.console.display import Display
     from fedpriv.report.tensorboard import logged, require_tensorboard
+    from fedpriv.runs.run import Run
     from fedpriv.runtimes import RUNTIMES
 
     require_tensorboard(values)

@@ -13,13 +13,13 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from fedpriv.config.compose import compose, groups, key_of
-from fedpriv.core.checks import between, one_of, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.checks import between
+from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.experiments.arms import Arm
 from fedpriv.experiments.comparison import Design
 from fedpriv.experiments.space import Choice, Dimension, Search, Span
-from fedpriv.federation.folder import fresh_path
-from fedpriv.runtimes.ray_session import ray_installed
+from fedpriv.runs.folder import fresh_path
+from fedpriv.runtimes.ray.session import ray_installed
 
 MAX_ARMS = 500
 MAX_SEEDS = 1000

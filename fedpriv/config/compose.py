@@ -17,9 +17,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fedpriv.core.checks import one_of, require
-from fedpriv.core.errors import InputError
-from fedpriv.core.parts import unknown_setting
+from fedpriv.core.components import unknown_setting
+from fedpriv.core.errors import InputError, one_of, require
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"

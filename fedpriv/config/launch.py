@@ -6,9 +6,9 @@ from typing import Any
 
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.config.compose import compose, flattened, groups, key_of
-from fedpriv.core.checks import require
-from fedpriv.federation.folder import Destination, RunFolder, fresh_path
-from fedpriv.runtimes.ray_session import ray_installed
+from fedpriv.core.errors import require
+from fedpriv.runs.folder import Destination, RunFolder, fresh_path
+from fedpriv.runtimes.ray.session import ray_installed
 
 _FREE_ON_RESUME = ("runtime", "device", "output", "resume")
 

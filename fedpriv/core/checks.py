@@ -1,15 +1,8 @@
 """Range checks for settings. Each takes the key as the user types it, and lets `None` pass."""
 
-from collections.abc import Collection
-
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import require
 
 _LARGEST = 10**12  # products of a few settings stay within float32
-
-
-def require(holds: bool, message: str) -> None:
-    if not holds:
-        raise InputError(message)
 
 
 def positive(key: str, value: float | None) -> None:
@@ -34,8 +27,3 @@ def fraction(key: str, value: float | None, *, zero: bool = False) -> None:
             0 < value < 1 or (zero and value == 0),
             f"{key}={value} is out of range: give a number {'from' if zero else 'above'} 0 and below 1.",
         )
-
-
-def one_of(key: str, value: object, choices: Collection[str]) -> None:
-    if value is not None:
-        require(value in choices, f"{key}={value} is not known: choose one of {', '.join(choices)}.")

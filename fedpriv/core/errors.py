@@ -1,5 +1,7 @@
 """The errors that reach users as a short message and an exit status."""
 
+from collections.abc import Collection
+
 
 class FedprivError(Exception):
     """An expected failure. Its text names the cause and the remedy."""
@@ -15,3 +17,13 @@ class InputError(FedprivError, ValueError):
 
 class RunError(FedprivError, RuntimeError):
     """A run that started and could not go on. Its committed rounds are intact."""
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise InputError(message)
+
+
+def one_of(key: str, value: object, choices: Collection[str]) -> None:
+    if value is not None:
+        require(value in choices, f"{key}={value} is not known: choose one of {', '.join(choices)}.")

@@ -1,21 +1,21 @@
 """Data sources, and the partitions that deal their examples out to clients."""
 
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
 from fedpriv.data.base import Partition, Source
 
 SOURCES: Registry[Source] = Registry(
     "data",
     {
-        "fashion_mini": "fedpriv.data.fashion:FashionMini",
-        "fashion_mnist": "fedpriv.data.fashion:FashionMnist",
-        "synthetic": "fedpriv.data.synthetic:Synthetic",
-        "table": "fedpriv.data.table.source:Table",
-        "leaf": "fedpriv.data.leaf:Leaf",
-        "text": "fedpriv.data.text:Text",
-        "images": "fedpriv.data.images:Images",
-        "npz": "fedpriv.data.npz:Npz",
-        "hub": "fedpriv.data.hub:Hub",
-        "python": "fedpriv.data.in_memory:FromPython",
+        "fashion_mini": "fedpriv.data.sources.fashion:FashionMini",
+        "fashion_mnist": "fedpriv.data.sources.fashion:FashionMnist",
+        "synthetic": "fedpriv.data.sources.synthetic:Synthetic",
+        "table": "fedpriv.data.sources.table:Table",
+        "leaf": "fedpriv.data.sources.leaf:Leaf",
+        "text": "fedpriv.data.sources.text:Text",
+        "images": "fedpriv.data.sources.images:Images",
+        "npz": "fedpriv.data.sources.npz:Npz",
+        "hub": "fedpriv.data.sources.hub:Hub",
+        "python": "fedpriv.data.sources.in_memory:FromPython",
     },
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
+from fedpriv.data.files import check_size
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ class ArrayClients:
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+
+def in_memory(clients: Clients) -> ArrayClients:
+    if isinstance(clients, ArrayClients):
+        return clients
+    check_size(clients.examples * clients.block(np.arange(1)).x[:1].nbytes)
+    block = clients.block(np.arange(clients.population))
+    return ArrayClients(block.x, block.y, block.rows, np.concatenate([[0], np.cumsum(block.sizes)]))
 
 
 @dataclass(frozen=True)

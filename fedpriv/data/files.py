@@ -7,8 +7,7 @@ import zlib
 from pathlib import Path
 from types import ModuleType
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 
 MIB = 2**20
 MOST_ARRAY_BYTES = 4096 * MIB

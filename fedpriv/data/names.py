@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.data.table.words import MISSING, NO_NUMBER, fold, plain_number
+from fedpriv.data.tabular.words import MISSING, NO_NUMBER, fold, plain_number
 
 _NOBODY = frozenset({*MISSING, *NO_NUMBER})
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedpriv.core.checks import between, positive, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.checks import between, positive
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream
 
 

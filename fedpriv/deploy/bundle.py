@@ -14,8 +14,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.deploy import stored
 
 MOST_BYTES = 16_384

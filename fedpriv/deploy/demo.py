@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.config.compose import compose, key_of
-from fedpriv.core.checks import require
-from fedpriv.deploy import planning, proxy
-from fedpriv.deploy.conduct import conduct
-from fedpriv.deploy.federation import Federation
-from fedpriv.deploy.jobs import Patience
-from fedpriv.deploy.node import node_command
-from fedpriv.deploy.own_data import PREPARED
-from fedpriv.deploy.policy import Policy
+from fedpriv.core.errors import require
+from fedpriv.deploy.device.node import node_command
+from fedpriv.deploy.device.own_data import PREPARED
+from fedpriv.deploy.device.policy import Policy
 from fedpriv.deploy.processes import Child, free_port
-from fedpriv.deploy.server import Gateway
-from fedpriv.federation.workload import load_workload, with_public_seed
+from fedpriv.deploy.server import planning, proxy
+from fedpriv.deploy.server.federation import Federation
+from fedpriv.deploy.server.gateway import Gateway
+from fedpriv.deploy.server.jobs import Patience
+from fedpriv.deploy.server.runner import conduct
+from fedpriv.runs.workload import load_workload, with_public_seed
 
 DEVICES, MOST_DEVICES, ROUNDS = 3, 32, 5
 

@@ -4,9 +4,11 @@ import contextlib
 import time
 from pathlib import Path
 
-from fedpriv.core.checks import require
-from fedpriv.deploy import federation as operator
-from fedpriv.deploy import jobs, policy, stored
+from fedpriv.core.errors import require
+from fedpriv.deploy import stored
+from fedpriv.deploy.device import policy
+from fedpriv.deploy.server import federation as operator
+from fedpriv.deploy.server import jobs
 
 _ENDINGS = {0: "finished", 130: "cancelled"}
 
@@ -23,7 +25,8 @@ def show(folder: Path) -> int:
 
 def _server(federation: operator.Federation) -> int:
     from fedpriv.core.errors import FedprivError
-    from fedpriv.deploy import proxy, server
+    from fedpriv.deploy.server import gateway as server
+    from fedpriv.deploy.server import proxy
 
     nodes, serving = {}, False
     if stored.is_running(federation.folder):
@@ -47,8 +50,8 @@ def _server(federation: operator.Federation) -> int:
 
 
 def _device(folder: Path) -> int:
-    from fedpriv.deploy import budget
-    from fedpriv.deploy.device_ledger import open_ledger
+    from fedpriv.deploy.device import budget
+    from fedpriv.deploy.device.ledger import open_ledger
 
     rules, running = policy.Policy.read(folder), stored.is_running(folder)
     with open_ledger(folder) as ledger:

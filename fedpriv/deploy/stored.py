@@ -8,8 +8,7 @@ from typing import Any
 
 import filelock
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.files import atomic_write
 
 FORMAT = 1

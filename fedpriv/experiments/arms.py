@@ -13,9 +13,9 @@ import numpy as np
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.version import __version__
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
 from fedpriv.report.tensorboard import require_tensorboard
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
 
 _IGNORED_WITHOUT_PRIVACY = ("epsilon", "delta", "noise_multiplier", "accountant", "amplification")
 

@@ -11,16 +11,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 from fedpriv.experiments import results, tuning
 from fedpriv.experiments.arms import Arm, changed, digest, prepared
 from fedpriv.experiments.jobs import Job
 from fedpriv.experiments.results import MANIFEST, Results, run_folder, title
 from fedpriv.experiments.space import Search
 from fedpriv.experiments.workers import Follower, Workers
-from fedpriv.federation.folder import RunFolder
 from fedpriv.report.comparison import OUTPUTS, write_comparison_report
 from fedpriv.report.page import write_file
+from fedpriv.runs.folder import RunFolder
 from fedpriv.runtimes import RUNTIMES
 
 _EARLIER = "earlier"

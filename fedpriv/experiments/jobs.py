@@ -10,12 +10,12 @@ from typing import Any
 from fedpriv.core.errors import FedprivError, InputError
 from fedpriv.experiments.arms import changed, value_at
 from fedpriv.experiments.results import finished_summary
-from fedpriv.federation.folder import REPORT, Destination, RunFolder
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import with_public_seed
+from fedpriv.planning.settings import Settings
 from fedpriv.report import write_run_report
 from fedpriv.report.tensorboard import logged
+from fedpriv.runs.folder import REPORT, Destination, RunFolder
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import with_public_seed
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 

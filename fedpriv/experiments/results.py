@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
-from fedpriv.federation.folder import SUMMARY
+from fedpriv.core.errors import InputError, require
 from fedpriv.report.record import read_json
+from fedpriv.runs.folder import SUMMARY
 
 MANIFEST = "comparison.json"
 FORMAT = 1

@@ -8,7 +8,7 @@ from fedpriv.accounting.accountant import epsilon
 from fedpriv.accounting.accounts import Balance
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import InputError
-from fedpriv.federation.folder import RunFolder
+from fedpriv.runs.folder import RunFolder
 
 _LEAVE_THE_EVENTS = ("train.lr", "train.proximal", "server.", "clip.norm", "clip.quantile", "clip.rate")
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.experiments.arms import has_key
 
 MAX_TRIALS = 1000

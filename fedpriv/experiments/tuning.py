@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 from fedpriv.experiments.arms import Arm, changed, digest, has_key, value_at
 from fedpriv.experiments.jobs import Job, Problem
 from fedpriv.experiments.results import LOWER_IS_BETTER, finished_summary, title
 from fedpriv.experiments.space import Choice, Dimension, Search, Span
 from fedpriv.experiments.workers import Workers
-from fedpriv.federation.folder import RunFolder
+from fedpriv.runs.folder import RunFolder
 
 _FIRST_SEED = 2**40
 """Far from the seeds that arms are compared on."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 from fedpriv.experiments.jobs import Job, Problem, perform
-from fedpriv.runtimes.ray_session import ray_session, restore_home
+from fedpriv.runtimes.ray.session import ray_session, restore_home
 
 _RETRIES = 2
 

@@ -1,1 +1,1 @@
-"""The plan, the client step, the coordinator and the run folder: one round, written once."""
+"""The round, for any query: the coordinator, the client step, their messages and the checkpoint."""

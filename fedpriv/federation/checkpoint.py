@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from safetensors import numpy as safetensors
 
+from fedpriv.algorithms import server
 from fedpriv.mechanisms import mechanism
-from fedpriv.training import server
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fedpriv.accounting.events import Event
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
+from fedpriv.engines.base import Loss
+from fedpriv.engines.select import make_trainer
 from fedpriv.federation.messages import Diagnostics, Reply, Request
-from fedpriv.federation.plan import Plan
-from fedpriv.training.base import Loss
-from fedpriv.training.select import make_trainer
+from fedpriv.planning.plan import Plan
 
 
 @dataclass(frozen=True)

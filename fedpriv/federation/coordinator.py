@@ -17,10 +17,10 @@ from fedpriv.core.randomness import SecretStream
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.exchange import RoundExchange
 from fedpriv.federation.messages import Transport
-from fedpriv.federation.plan import Plan
 from fedpriv.mechanisms.mechanism import State, shared
 from fedpriv.mechanisms.placements import Streams
 from fedpriv.mechanisms.samplers import Roster
+from fedpriv.planning.plan import Plan
 
 Scorer = Callable[[Tensor], dict[str, float]]
 Guide = Callable[[Tensor, Streams], Tensor]

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedpriv.core.randomness import SecretStream
 from fedpriv.federation.messages import Diagnostics, Request, Transport
-from fedpriv.federation.plan import Plan
 from fedpriv.mechanisms.mechanism import State
+from fedpriv.planning.plan import Plan
 from fedpriv.secagg.base import Answer
 
 

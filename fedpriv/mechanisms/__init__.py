@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
 
 if TYPE_CHECKING:
-    from fedpriv.mechanisms.clippers import ClipRule
-    from fedpriv.mechanisms.noise import Noise
+    from fedpriv.mechanisms.clipping import ClipRule
+    from fedpriv.mechanisms.noise.distributions import Noise
+    from fedpriv.mechanisms.noise.spending import Even
     from fedpriv.mechanisms.samplers import Sampler
-    from fedpriv.mechanisms.spending import Even
 
 SAMPLERS: "Registry[Sampler]" = Registry(
     "sampler",
@@ -22,29 +22,29 @@ SAMPLERS: "Registry[Sampler]" = Registry(
 CLIPS: "Registry[ClipRule]" = Registry(
     "clip",
     {
-        "adaptive": "fedpriv.mechanisms.clippers:Adaptive",
-        "fixed": "fedpriv.mechanisms.clippers:Fixed",
-        "per_layer": "fedpriv.mechanisms.clippers:PerLayer",
-        "none": "fedpriv.mechanisms.clippers:Fixed",
+        "adaptive": "fedpriv.mechanisms.clipping:Adaptive",
+        "fixed": "fedpriv.mechanisms.clipping:Fixed",
+        "per_layer": "fedpriv.mechanisms.clipping:PerLayer",
+        "none": "fedpriv.mechanisms.clipping:Fixed",
     },
 )
 
 NOISES: "Registry[Noise]" = Registry(
     "noise",
     {
-        "gaussian": "fedpriv.mechanisms.noise:GaussianNoise",
-        "laplace": "fedpriv.mechanisms.noise:LaplaceNoise",
-        "blt": "fedpriv.mechanisms.correlated:Blt",
-        "skellam": "fedpriv.mechanisms.noise:SkellamNoise",
-        "discrete_gaussian": "fedpriv.mechanisms.noise:DiscreteGaussianNoise",
+        "gaussian": "fedpriv.mechanisms.noise.distributions:GaussianNoise",
+        "laplace": "fedpriv.mechanisms.noise.distributions:LaplaceNoise",
+        "blt": "fedpriv.mechanisms.noise.correlated:Blt",
+        "skellam": "fedpriv.mechanisms.noise.distributions:SkellamNoise",
+        "discrete_gaussian": "fedpriv.mechanisms.noise.distributions:DiscreteGaussianNoise",
     },
 )
 
 SPENDINGS: "Registry[Even]" = Registry(
     "spending",
     {
-        "even": "fedpriv.mechanisms.spending:Even",
-        "schedule": "fedpriv.mechanisms.spending:Scheduled",
-        "adaptive": "fedpriv.mechanisms.spending:Adaptive",
+        "even": "fedpriv.mechanisms.noise.spending:Even",
+        "schedule": "fedpriv.mechanisms.noise.spending:Scheduled",
+        "adaptive": "fedpriv.mechanisms.noise.spending:Adaptive",
     },
 )

@@ -12,7 +12,7 @@ from scipy import fft
 from fedpriv.accounting.events import Event
 from fedpriv.core.modular import signed
 from fedpriv.mechanisms.bounded import Bounded, chunks
-from fedpriv.mechanisms.noise import IntegerNoise, Shares
+from fedpriv.mechanisms.noise.distributions import IntegerNoise, Shares
 from fedpriv.mechanisms.placements import Sent, Streams
 
 _WRAP_STDS = 4.0  # a wrap after the noise costs accuracy only

@@ -11,10 +11,10 @@ from torch import Tensor
 from fedpriv.accounting.events import Event
 from fedpriv.core.modular import reduced, signed
 from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.clippers import NORM_RANGE, Clipper
+from fedpriv.mechanisms.clipping import NORM_RANGE, Clipper
 from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide
+from fedpriv.mechanisms.noise.spending import State
 from fedpriv.mechanisms.placements import Placement, Sent, Streams
-from fedpriv.mechanisms.spending import State
 
 __all__ = ["Influence", "Mechanism", "Release", "State", "shared"]
 

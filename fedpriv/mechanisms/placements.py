@@ -15,9 +15,9 @@ from torch import Tensor
 from fedpriv.accounting.events import SENSITIVITY, Event
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.mechanisms.bounded import Bounded, chunks
-from fedpriv.mechanisms.noise import RealNoise
-from fedpriv.mechanisms.processes import Process
-from fedpriv.mechanisms.wires import Wire
+from fedpriv.mechanisms.encodings import Wire
+from fedpriv.mechanisms.noise.distributions import RealNoise
+from fedpriv.mechanisms.noise.server_noise import Process
 
 LOCAL_TAIL = 10.0
 """A locally noised coordinate is limited to this many times the noise's scale, which is post-processing."""

@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from fedpriv.accounting.events import Event, FixedSampled, PoissonSampled
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.core.randomness import SecretStream
 
 

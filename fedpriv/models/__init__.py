@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedpriv.core.checks import one_of
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
+from fedpriv.core.errors import one_of
 from fedpriv.models.base import ModelSpec
 from fedpriv.models.custom import Custom
 

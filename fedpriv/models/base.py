@@ -4,8 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fedpriv.core.checks import between, one_of
+from fedpriv.core.checks import between
+from fedpriv.core.errors import one_of
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import require_features, require_images
 

@@ -5,7 +5,7 @@ import copy
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 
 _MOST_GROUPS = 32
 _LEAST_GROUP_SIZE = 4

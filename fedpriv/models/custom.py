@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.imports import imported
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import is_text

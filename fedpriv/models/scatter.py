@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpriv.core.checks import between, positive, require
+from fedpriv.core.checks import between, positive
+from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import library, require_images
 from fedpriv.models.frozen import FrozenFront, zero_head

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.core.task import PADDING, TaskSpec
 from fedpriv.models.base import require_images, require_text, token_count
 from fedpriv.models.lstm import mean_over_tokens

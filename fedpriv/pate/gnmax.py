@@ -7,7 +7,7 @@ import numpy as np
 
 from fedpriv.accounting.events import Event, Repeated
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms.noise import GaussianNoise
+from fedpriv.mechanisms.noise.distributions import GaussianNoise
 
 COUNTS_SENSITIVITY = math.sqrt(2)
 """A teacher that changes its mind takes one vote from a class and gives it to another."""

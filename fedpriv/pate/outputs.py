@@ -5,14 +5,14 @@ import json
 from typing import Any
 
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.federation import folder as files
-from fedpriv.federation import outputs
 from fedpriv.federation.checkpoint import Checkpoint
-from fedpriv.federation.folder import RunFolder
-from fedpriv.federation.statement import as_json
-from fedpriv.federation.workload import Workload
 from fedpriv.pate.plan import PatePlan
 from fedpriv.pate.statement import statement
+from fedpriv.planning.statement import as_json
+from fedpriv.runs import folder as files
+from fedpriv.runs import outputs
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.workload import Workload
 
 
 def write_config(folder: RunFolder, plan: PatePlan, workload: Workload) -> None:

@@ -9,13 +9,13 @@ from functools import cached_property
 from fedpriv.accounting import accountant
 from fedpriv.accounting.accounts import Account, Charge, Guarantee
 from fedpriv.accounting.events import Event, Gaussian
-from fedpriv.core.checks import one_of, require
-from fedpriv.core.parts import parse
-from fedpriv.federation.public import PublicSplit
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import Workload
+from fedpriv.core.components import parse
+from fedpriv.core.errors import one_of, require
 from fedpriv.pate.gnmax import ConfidentGnMax
 from fedpriv.pate.options import MAX_COUNTS, MAX_TEACHERS, Options
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.public import PublicSplit
+from fedpriv.runs.workload import Workload
 from fedpriv.secagg.base import Summation, SumTerms
 
 _NOISE_SHARE = 0.05

@@ -13,23 +13,22 @@ import numpy as np
 from torch import Tensor
 
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError, RunError
+from fedpriv.core.errors import InputError, RunError, require
+from fedpriv.core.progress import progress
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import Examples
-from fedpriv.federation import folder as files
 from fedpriv.federation.checkpoint import Checkpoint
-from fedpriv.federation.folder import Destination, RunFolder
-from fedpriv.federation.pretraining import pretrain
-from fedpriv.federation.progress import progress
-from fedpriv.federation.public import PublicSplit
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import Workload, load_workload, with_public_seed
 from fedpriv.pate import outputs
 from fedpriv.pate.plan import check, make_plan
 from fedpriv.pate.tally import Tally
 from fedpriv.pate.teachers import Teachers, assign
+from fedpriv.planning.settings import Settings
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import Destination, RunFolder
+from fedpriv.runs.pretraining import pretrain
+from fedpriv.runs.public import PublicSplit
+from fedpriv.runs.workload import Workload, load_workload, with_public_seed
 from fedpriv.runtimes.base import Watcher
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fedpriv.federation.statement import EXPERIMENT, Statement
 from fedpriv.pate.plan import PatePlan
+from fedpriv.planning.statement import EXPERIMENT, Statement
 
 _DROWNED = 0.25
 _NOT_COVERED = (

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ClientBlock
-from fedpriv.federation.workload import Workload
+from fedpriv.engines.select import make_trainer
 from fedpriv.models import tasks
-from fedpriv.training.select import make_trainer
-from fedpriv.training.settings import LocalTraining
+from fedpriv.runs.workload import Workload
 
 ABSTAINS = -1
 _VALUES_AT_ONCE = 2**22

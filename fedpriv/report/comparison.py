@@ -11,11 +11,11 @@ from fedpriv.experiments import tables
 from fedpriv.experiments.results import LOWER_IS_BETTER, ArmResult, Results
 from fedpriv.experiments.search_cost import search_cost
 from fedpriv.experiments.stats import PairedTest, estimate, paired_tests
-from fedpriv.federation.folder import PROFILE, REPORT
 from fedpriv.report import comparison_figures as drawn
 from fedpriv.report import figures
 from fedpriv.report.page import can_draw, is_share, settings_rows, write_file, write_page
 from fedpriv.report.record import RunRecord, read_json
+from fedpriv.runs.folder import PROFILE, REPORT
 
 _FIGURES = "figures"
 OUTPUTS = ("results.csv", "arms.csv", "tests.csv", _FIGURES, REPORT)

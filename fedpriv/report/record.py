@@ -10,9 +10,9 @@ import yaml
 
 from fedpriv.accounting.accounts import Balance
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.core.checks import require
-from fedpriv.federation import folder as files
-from fedpriv.federation.folder import RunFolder
+from fedpriv.core.errors import require
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

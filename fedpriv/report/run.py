@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fedpriv.accounting.accounts import Balance
-from fedpriv.federation.folder import REPORT
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
 from fedpriv.report.page import can_draw, settings_rows, write_page
 from fedpriv.report.record import RunRecord
+from fedpriv.runs.folder import REPORT
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
 _UNUSED_BY_PATE = ("server", "sampler", "codec", "clip", "noise", "dpsgd", "tiers", "spending", "cohort")

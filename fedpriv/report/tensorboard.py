@@ -5,10 +5,10 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 
 if TYPE_CHECKING:
-    from fedpriv.federation.run import Run
+    from fedpriv.runs.run import Run
     from fedpriv.runtimes.base import Watcher
 
 FOLDER = "tensorboard"

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
 
 if TYPE_CHECKING:
     from fedpriv.runtimes.base import Runtime
@@ -19,7 +19,7 @@ os.environ.update(
 RUNTIMES: "Registry[Runtime]" = Registry(
     "runtime",
     {
-        "ray": "fedpriv.runtimes.ray_runtime:RayRuntime",
+        "ray": "fedpriv.runtimes.ray.runtime:RayRuntime",
         "inprocess": "fedpriv.runtimes.inprocess:InProcess",
         "flower": "fedpriv.runtimes.flower.runtime:FlowerRuntime",
     },

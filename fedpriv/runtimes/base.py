@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from fedpriv.federation.messages import Transport
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 
 
 class Watcher(Protocol):

@@ -9,7 +9,7 @@ import torch
 from fedpriv.core.checks import between
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher, drive
 
 _FEW_WEIGHTS = 10_000

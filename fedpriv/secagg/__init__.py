@@ -1,6 +1,6 @@
 """Ways to sum the clients' vectors: in the clear, as secure aggregation would, or by its real protocol."""
 
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
 from fedpriv.secagg.base import Aggregation
 
 AGGREGATIONS: Registry[Aggregation] = Registry(

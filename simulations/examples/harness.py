@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from fedpriv.accounting.accounts import Guarantee
-from fedpriv.cli import guarded
 from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
+from fedpriv.console.exits import guarded
 from fedpriv.data.base import FederatedData
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_data, load_workload
+from fedpriv.planning.settings import Settings
 from fedpriv.report import write_run_report
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_data, load_workload
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 

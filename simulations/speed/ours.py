@@ -10,10 +10,10 @@ import numpy as np
 
 from fedpriv.config.compose import compose
 from fedpriv.data.base import FederatedData
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_data, load_workload, with_public_seed
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_data, load_workload, with_public_seed
 from fedpriv.runtimes import RUNTIMES
 from speed.workloads import CLIP_NORM, LR, NOISE_MULTIPLIER, Bench, Clock, Job, Peak, peak_resident_megabytes
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fedpriv.runtimes.ray_session import ray_session  # also switches Flower's and Ray's telemetry off
+from fedpriv.runtimes.ray.session import ray_session  # also switches Flower's and Ray's telemetry off
 from speed.workloads import CLIP_NORM, LR, NOISE_MULTIPLIER, WARM_UP, Bench, Clock, Job, clients_of, network
 
 _network = functools.cache(network)

@@ -9,10 +9,10 @@ import pytest
 
 from fedpriv.accounting import events as ev
 from fedpriv.accounting.accountant import epsilon
-from fedpriv.federation.hidden_state import last_iterate_epsilon
-from fedpriv.mechanisms.correlated import Correlated
 from fedpriv.mechanisms.distributed import rounded_norm
-from fedpriv.mechanisms.noise import DiscreteGaussianNoise, Shares, SkellamNoise
+from fedpriv.mechanisms.noise.correlated import Correlated
+from fedpriv.mechanisms.noise.distributions import DiscreteGaussianNoise, Shares, SkellamNoise
+from fedpriv.planning.hidden_state import last_iterate_epsilon
 from tests.support import planned
 
 CASES = {case["name"]: case for case in json.loads((Path(__file__).parent / "reference.json").read_text())}

@@ -7,8 +7,10 @@ import torch
 from fedpriv.audit.options import Options
 from fedpriv.audit.suite import audit
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms import bounded, clippers, noise
-from fedpriv.training import dpsgd
+from fedpriv.engines import dpsgd
+from fedpriv.mechanisms import bounded
+from fedpriv.mechanisms import clipping as clippers
+from fedpriv.mechanisms.noise import distributions as noise
 from tests.support import values
 
 # Few real clients, many weights and a small ε give the lower bound room to pass the claim.

@@ -7,7 +7,7 @@ from fedpriv.config.compose import groups
 from fedpriv.core.errors import InputError
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
-from fedpriv.federation.plan import Plan
+from fedpriv.planning.plan import Plan
 from tests.audit.quick import BUGS, QUICK, plant, quick_audit
 from tests.support import planned
 

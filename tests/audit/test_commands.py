@@ -10,7 +10,7 @@ from fedpriv.accounting import accountant, events
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.audit import stored
 from fedpriv.cli import main
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 from tests.audit.quick import QUICK, plant
 from tests.support import simulate
 

@@ -5,8 +5,8 @@ import yaml
 
 from fedpriv.cli import main
 from fedpriv.config import launch
-from fedpriv.federation.statement import forecast
-from fedpriv.runtimes import ray_session
+from fedpriv.planning.statement import forecast
+from fedpriv.runtimes.ray import session as ray_session
 from tests.support import SMALL, planned
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from fedpriv.config.compose import flattened, groups
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
-from fedpriv.federation.statement import forecast, runs_short
+from fedpriv.planning.statement import forecast, runs_short
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
 from tests.support import finish, values
 
 TINY = ("data=synthetic", "data.test_examples=20", "data.features=4", "client=12", "rounds=2", "seed=0")

@@ -3,8 +3,8 @@ import pytest
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
-from fedpriv.data.assemble import federate
 from fedpriv.data.base import Examples
+from fedpriv.data.split import federate
 from tests.data.sources import of_client, request, said, sizes
 
 TASK = TaskSpec("classification", (2,), 2)

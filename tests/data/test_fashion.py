@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedpriv.core.errors import InputError
-from fedpriv.data import fashion
+from fedpriv.data.sources import fashion
 from simulations.make_fashion_mini import ASSET, shrink
 from tests.data.sources import load, packed, source, write
 

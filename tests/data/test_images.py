@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fedpriv.core.errors import InputError
-from fedpriv.data import images
+from fedpriv.data.sources import images
 from tests.data.sources import load, of_client, said, sizes, source, write
 
 

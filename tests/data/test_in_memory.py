@@ -5,7 +5,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
-from fedpriv.data.in_memory import gather
+from fedpriv.data.sources.in_memory import gather
 from tests.data.sources import of_client, request, said, sizes
 
 X, Y = torch.arange(40.0).reshape(20, 2), torch.arange(20) % 2

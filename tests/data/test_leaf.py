@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedpriv.core.errors import InputError
-from fedpriv.data import leaf
+from fedpriv.data.sources import leaf
 from tests.data.sources import load, of_client, packed, real, sizes, source, write
 
 

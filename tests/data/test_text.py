@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import NO_TARGET, PADDING
-from fedpriv.data import text
-from fedpriv.data.tokens import START, UNKNOWN, Encoder
+from fedpriv.data.preprocessing.tokens import START, UNKNOWN, Encoder
+from fedpriv.data.sources import text
 from tests.data.sources import load, of_client, real, said, sizes, source, write
 
 load_all = partial(load, "text", test_fraction=0)

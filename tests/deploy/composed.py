@@ -12,9 +12,9 @@ from pathlib import Path
 
 import yaml
 
-from fedpriv.deploy.federation import Federation
 from fedpriv.deploy.processes import Child, free_port
-from fedpriv.deploy.server import connect
+from fedpriv.deploy.server.federation import Federation
+from fedpriv.deploy.server.gateway import connect
 from fedpriv.runtimes.flower.superlink import LinkDown
 
 ROOT = Path(__file__).parents[2]

@@ -9,15 +9,15 @@ import numpy as np
 from flwr.app import Context, RecordDict
 
 from fedpriv.config.compose import compose
-from fedpriv.deploy import planning
-from fedpriv.deploy.device import Device
-from fedpriv.deploy.device_ledger import open_ledger
-from fedpriv.deploy.own_data import read_own
-from fedpriv.deploy.policy import Policy
-from fedpriv.deploy.terms import Installed
-from fedpriv.federation.folder import Destination
+from fedpriv.deploy.device.admission import Installed
+from fedpriv.deploy.device.ledger import open_ledger
+from fedpriv.deploy.device.own_data import read_own
+from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.device.session import Device
+from fedpriv.deploy.server import planning
 from fedpriv.federation.messages import Request
-from fedpriv.federation.workload import with_public_seed
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.workload import with_public_seed
 from fedpriv.runtimes.flower import records
 from fedpriv.runtimes.flower.client_app import make_client_app
 from fedpriv.runtimes.flower.superlink import Node

@@ -10,11 +10,11 @@ import pytest
 from fedpriv.accounting.events import Gaussian, PoissonSampled, Repeated, Skellam
 from fedpriv.cli import main
 from fedpriv.core.errors import InputError
-from fedpriv.deploy import budget
-from fedpriv.deploy.budget import Cost
-from fedpriv.deploy.device_ledger import FILE, open_ledger
-from fedpriv.deploy.node import owners_choices
-from fedpriv.deploy.policy import Policy
+from fedpriv.deploy.device import budget
+from fedpriv.deploy.device.budget import Cost
+from fedpriv.deploy.device.ledger import FILE, open_ledger
+from fedpriv.deploy.device.node import owners_choices
+from fedpriv.deploy.device.policy import Policy
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "device-format-1"
 CENTRAL = Cost(Gaussian(8.0), "zero_out", "server")

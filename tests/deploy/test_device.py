@@ -8,10 +8,11 @@ import pytest
 
 from fedpriv.accounting.events import Gaussian
 from fedpriv.core.errors import InputError
-from fedpriv.deploy import device_ledger, terms
-from fedpriv.deploy.budget import Cost
-from fedpriv.deploy.device import Device
-from fedpriv.deploy.terms import Installed
+from fedpriv.deploy.device import admission as terms
+from fedpriv.deploy.device import ledger as device_ledger
+from fedpriv.deploy.device.admission import Installed
+from fedpriv.deploy.device.budget import Cost
+from fedpriv.deploy.device.session import Device
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.secagg import protocol
 from tests.deploy.devices import LOCAL, briefing, composed, costs, device, request

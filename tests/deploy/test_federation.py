@@ -12,7 +12,7 @@ from fedpriv.cli import deploy, main
 from fedpriv.core.errors import InputError
 from fedpriv.deploy import keys
 from fedpriv.deploy.bundle import Bundle
-from fedpriv.deploy.federation import Federation
+from fedpriv.deploy.server.federation import Federation
 from tests.deploy.composed import ROOT, SERVICES, STAGES, entry_command
 
 

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.deploy import budget, conduct, jobs, planning
-from fedpriv.deploy.federation import Federation, Member
-from fedpriv.deploy.fleet import Fleet
-from fedpriv.deploy.policy import Policy
+from fedpriv.deploy.device import budget
+from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.server import jobs, planning
+from fedpriv.deploy.server import runner as conduct
+from fedpriv.deploy.server.federation import Federation, Member
+from fedpriv.deploy.server.fleet import Fleet
 from fedpriv.runtimes.flower import records
 from fedpriv.runtimes.flower.ray_grid import server_identity
 from tests.deploy.devices import LOCAL, NAMES, Wires, costs, device, planned

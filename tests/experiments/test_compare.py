@@ -9,9 +9,9 @@ from fedpriv.cli import main
 from fedpriv.cli.sweep import design_for
 from fedpriv.experiments import stats as ours
 from fedpriv.experiments.tables import as_csv
-from fedpriv.federation.folder import RunFolder
-from fedpriv.federation.run import Run
-from fedpriv.runtimes.ray_session import ray_installed
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.run import Run
+from fedpriv.runtimes.ray.session import ray_installed
 from tests.experiments.comparing import TINY, compared, rows
 
 

@@ -13,12 +13,12 @@ from fedpriv.core.errors import InputError, RunError
 from fedpriv.core.modular import reduced
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, FederatedData
-from fedpriv.federation.folder import Destination
 from fedpriv.federation.messages import Reply
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload, with_public_seed
-from fedpriv.mechanisms.noise import GaussianNoise
+from fedpriv.mechanisms.noise.distributions import GaussianNoise
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.inprocess import InProcessTransport
 from fedpriv.secagg.base import Answer
 from tests.support import finish, planned, simulate, values

@@ -5,8 +5,8 @@ import torch
 
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import DenseUpdates, Layout
-from fedpriv.federation.planner import make_plan
-from fedpriv.federation.settings import Settings
+from fedpriv.planning.planner import make_plan
+from fedpriv.planning.settings import Settings
 from fedpriv.secagg.base import Answer, Question
 from fedpriv.secagg.open_sum import OpenSum
 from tests.support import values

@@ -16,10 +16,12 @@ from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ArrayClients
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Request
-from fedpriv.federation.planner import make_plan
-from fedpriv.federation.settings import Settings
-from fedpriv.mechanisms import bounded, clippers, noise
+from fedpriv.mechanisms import bounded
+from fedpriv.mechanisms import clipping as clippers
 from fedpriv.mechanisms.codecs.base import Frame
+from fedpriv.mechanisms.noise import distributions as noise
+from fedpriv.planning.planner import make_plan
+from fedpriv.planning.settings import Settings
 from tests.mechanisms.plans import FIXED_NOISE, layout_of, plan_of, streams_of, total_of
 from tests.support import planned, values
 

@@ -8,7 +8,7 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.federation.checkpoint import Checkpoint
-from fedpriv.mechanisms.correlated import Correlated, coefficients, inverse_coefficients, optimised
+from fedpriv.mechanisms.noise.correlated import Correlated, coefficients, inverse_coefficients, optimised
 from fedpriv.runtimes.inprocess import InProcessTransport
 from tests.mechanisms.plans import plan_of
 from tests.support import planned

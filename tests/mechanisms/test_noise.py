@@ -6,7 +6,13 @@ from scipy import stats
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.mechanisms.distributed import round_within, rounded_norm
-from fedpriv.mechanisms.noise import DiscreteGaussianNoise, GaussianNoise, LaplaceNoise, Shares, SkellamNoise
+from fedpriv.mechanisms.noise.distributions import (
+    DiscreteGaussianNoise,
+    GaussianNoise,
+    LaplaceNoise,
+    Shares,
+    SkellamNoise,
+)
 from tests.mechanisms.plans import plan_of, release_of
 
 STREAM = SecretStream.create(0)

@@ -11,18 +11,18 @@ import torch
 from scipy import stats
 
 from fedpriv.accounting.accountant import epsilon
+from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, FederatedData
-from fedpriv.federation.workload import Workload
-from fedpriv.mechanisms.noise import GaussianNoise
+from fedpriv.mechanisms.noise.distributions import GaussianNoise
 from fedpriv.models import tasks
 from fedpriv.pate.gnmax import ConfidentGnMax
 from fedpriv.pate.tally import Tally
 from fedpriv.pate.teachers import Teachers, assign
+from fedpriv.runs.workload import Workload
 from fedpriv.secagg import AGGREGATIONS
 from fedpriv.secagg.base import SumTerms
-from fedpriv.training.settings import LocalTraining
 
 USERS, QUERIES, CLASSES = 12, 7, 3
 SECRET = SecretStream.create(0)

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.cli import main
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload, with_public_seed
 from fedpriv.pate.gnmax import ConfidentGnMax
 from fedpriv.pate.run import PateRun
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.base import Unwatched
 from tests import support
 

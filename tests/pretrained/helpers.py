@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from fedpriv.data.base import ArrayClients
-from fedpriv.deploy.policy import Policy
-from fedpriv.deploy.terms import Installed, vetted
+from fedpriv.deploy.device.admission import Installed, vetted
+from fedpriv.deploy.device.policy import Policy
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import build_model
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.workload import build_model
 from fedpriv.runtimes.flower.records import briefing
 from tests.support import values
 

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import NO_TARGET
-from fedpriv.data import subwords
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import build_model, load_data, load_workload, with_public_seed
+from fedpriv.data.preprocessing import subwords
 from fedpriv.models import tasks
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.workload import build_model, load_data, load_workload, with_public_seed
 from tests.pretrained.helpers import QUICK, options, rebuilt, simulated_and_device_updates
 from tests.support import planned, simulate, values
 
@@ -151,7 +151,7 @@ def test_an_examples_features_depend_on_that_example_alone(files, kind):
 
 
 def test_features_are_computed_once_for_each_content_and_kept_private(files, cache, monkeypatch):
-    from fedpriv.federation import features
+    from fedpriv.models import feature_cache as features
 
     first = workload(files, "scatter")
     (file,) = cache.iterdir()

@@ -9,7 +9,7 @@ import pytest
 from fedpriv.accounting.accounts import rounded_up
 from fedpriv.accounting.events import Gaussian, Repeated, Skellam
 from fedpriv.cli import main
-from fedpriv.data.synthetic import SyntheticClients
+from fedpriv.data.sources.synthetic import SyntheticClients
 from fedpriv.report import budgets, write_run_report
 from tests.support import SMALL, planned, simulate
 

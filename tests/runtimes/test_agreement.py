@@ -11,7 +11,7 @@ import torch
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import RunError
 from fedpriv.runtimes import RUNTIMES
-from fedpriv.runtimes.ray_session import ray_session
+from fedpriv.runtimes.ray.session import ray_session
 from tests.support import charges, finish, planned, simulate, survivors
 
 SEEDED = ("seed=5", "client=40", "cohort=12", "rounds=3", "faults.dropout=0.1")

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from fedpriv.runtimes.inprocess import InProcessTransport
-from fedpriv.runtimes.ray_runtime import balanced
-from fedpriv.runtimes.ray_session import ray_installed
+from fedpriv.runtimes.ray.runtime import balanced
+from fedpriv.runtimes.ray.session import ray_installed
 from tests.support import ledger_table, planned
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
-from fedpriv.runtimes.ray_pool import WorkerPool
+from fedpriv.runtimes.ray.pool import WorkerPool
 from tests.support import planned
 
 JOB = ("data=fashion_mini", "model=mlp", "client=200", "rounds=6", "eval.every=2", "seed=3", "runtime=ray")

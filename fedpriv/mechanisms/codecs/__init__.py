@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fedpriv.core.parts import Registry
+from fedpriv.core.components import Registry
 
 if TYPE_CHECKING:
     from fedpriv.mechanisms.codecs.base import Codec

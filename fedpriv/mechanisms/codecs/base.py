@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.noise import Setting
+from fedpriv.mechanisms.noise.distributions import Setting
+from fedpriv.mechanisms.noise.spending import State
 from fedpriv.mechanisms.placements import Placement
-from fedpriv.mechanisms.spending import State
 from fedpriv.secagg.base import Summation
 
 Guide = Callable[[], Tensor]

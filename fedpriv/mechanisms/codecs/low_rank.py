@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.core.checks import between, fraction, require
+from fedpriv.core.checks import between, fraction
+from fedpriv.core.errors import require
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide, Surroundings
 from fedpriv.mechanisms.codecs.recoding import kept, received, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.spending import State
+from fedpriv.mechanisms.noise.spending import State
 
 _HISTORY = "server.codec_history"
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedpriv.accounting.events import Event
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.core.modular import reduced, signed
 from fedpriv.mechanisms.bounded import Bounded
 from fedpriv.mechanisms.codecs.base import Codec, Surroundings
 from fedpriv.mechanisms.codecs.recoding import Rotation
-from fedpriv.mechanisms.noise import Setting
+from fedpriv.mechanisms.encodings import Floats
+from fedpriv.mechanisms.noise.distributions import Setting
+from fedpriv.mechanisms.noise.server_noise import Process
 from fedpriv.mechanisms.placements import Central, Local, Placement, Sent, Streams
-from fedpriv.mechanisms.processes import Process
-from fedpriv.mechanisms.wires import Floats
 from fedpriv.secagg.base import Answer, Exchange, Question, Summation, SumTerms, Vectors
 from fedpriv.secagg.protocol import masks
 

@@ -8,13 +8,12 @@ import torch
 from scipy import fft
 from torch import Tensor
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import RunError
+from fedpriv.core.errors import RunError, require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import DenseUpdates, Layout, Updates
 from fedpriv.mechanisms.bounded import chunks
 from fedpriv.mechanisms.codecs.base import Surroundings
-from fedpriv.mechanisms.spending import State
+from fedpriv.mechanisms.noise.spending import State
 
 Code = Callable[[Tensor], Tensor]
 """From [k, d] rows, which it may overwrite, to [k, coded dimension]. Each row depends on that row alone."""

@@ -9,7 +9,7 @@ from fedpriv.core.checks import between, fraction
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.codecs.base import Codec, Frame
 from fedpriv.mechanisms.codecs.recoding import received, recoded
-from fedpriv.mechanisms.spending import State
+from fedpriv.mechanisms.noise.spending import State
 
 _SCALES, _SQUARES = "codec.scales", "server.codec_squares"
 _WIDEST = 10.0

@@ -12,17 +12,18 @@ import numpy as np
 import torch
 
 from fedpriv.accounting.events import Concentrated, Event, Gaussian, Together
-from fedpriv.core.checks import between, fraction, require
+from fedpriv.core.checks import between, fraction
+from fedpriv.core.errors import require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.mechanisms.bounded import Bounded, chunks
-from fedpriv.mechanisms.clippers import MARGIN
+from fedpriv.mechanisms.clipping import MARGIN
 from fedpriv.mechanisms.codecs.base import Codec, Surroundings
 from fedpriv.mechanisms.codecs.recoding import flat, kept
-from fedpriv.mechanisms.noise import Setting
+from fedpriv.mechanisms.noise.distributions import Setting
+from fedpriv.mechanisms.noise.server_noise import Process, Wrap
+from fedpriv.mechanisms.noise.spending import State
 from fedpriv.mechanisms.placements import Central, Placement, Sent, Streams
-from fedpriv.mechanisms.processes import Process, Wrap
-from fedpriv.mechanisms.spending import State
 
 
 def exponential_top_k(

@@ -15,7 +15,7 @@ from fedpriv.core.checks import between
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.codecs.base import Codec, Frame, Surroundings
 from fedpriv.mechanisms.codecs.recoding import Rotation, flat, kept, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.spending import State
+from fedpriv.mechanisms.noise.spending import State
 
 
 def _sample(frame: Frame, length: int, count: int) -> tuple[np.ndarray, float]:

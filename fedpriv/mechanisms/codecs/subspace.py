@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.codecs.base import Codec, Frame, Guidance, Guide, Surroundings
 from fedpriv.mechanisms.codecs.recoding import flat, received, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.spending import State
+from fedpriv.mechanisms.noise.spending import State
 
 _BASES, _ROUNDS, _PROBES = "codec.bases", "server.codec_rounds", "server.codec_probes"
 _MOST_BASIS_NUMBERS = 1 << 26

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedpriv.core.checks import between, positive, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.checks import between, positive
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import is_text, library, require_images
 from fedpriv.models.frozen import FrozenFront, zero_head

@@ -10,8 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from fedpriv.core.checks import one_of, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.models import MODELS
 from fedpriv.models.base import ModelSpec, is_text

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedpriv.core.checks import require
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.models.base import library
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
-from fedpriv.core.checks import between, positive, require
-from fedpriv.core.errors import InputError
+from fedpriv.core.checks import between, positive
+from fedpriv.core.errors import InputError, require
 from fedpriv.models.base import library
 
 _ADAPTER = "default"

@@ -18,7 +18,7 @@ from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.runtimes.flower.client_app import make_client_app
 
 if TYPE_CHECKING:
-    from fedpriv.runtimes.ray_pool import WorkerPool
+    from fedpriv.runtimes.ray.pool import WorkerPool
 
 RUN_ID = SERVER_NODE = 1
 _FIRST_NODE = 2

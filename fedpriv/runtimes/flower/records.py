@@ -12,7 +12,7 @@ from fedpriv.accounting import events
 from fedpriv.core.modular import unsigned_type
 from fedpriv.data.base import FederatedData
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.federation.plan import Plan
+from fedpriv.planning.plan import Plan
 from fedpriv.secagg.base import Answer
 
 FORMAT = 1

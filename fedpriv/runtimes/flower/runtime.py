@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher
 from fedpriv.runtimes.flower import ray_grid
 from fedpriv.runtimes.flower.strategy import PrivateStrategy
 from fedpriv.runtimes.flower.transport import GridTransport
-from fedpriv.runtimes.ray_runtime import RayRuntime
+from fedpriv.runtimes.ray.runtime import RayRuntime
 
 
 @dataclass(frozen=True)

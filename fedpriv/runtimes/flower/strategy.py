@@ -8,10 +8,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedpriv.core.checks import require
+from fedpriv.core.errors import require
 from fedpriv.federation.messages import Transport
-from fedpriv.federation.run import Run
-from fedpriv.federation.statement import forecast
+from fedpriv.planning.statement import forecast
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Unwatched, Watcher
 from fedpriv.runtimes.flower.transport import GridTransport, find_nodes
 

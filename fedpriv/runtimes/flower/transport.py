@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedpriv.core.errors import RunError
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.federation.run import Run
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.flower import records
 
 

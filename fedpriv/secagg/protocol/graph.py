@@ -11,7 +11,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fedpriv.core.checks import fraction, require
+from fedpriv.core.checks import fraction
+from fedpriv.core.errors import require
 
 PRIVACY_BITS = 40
 """The seating exposes more than the honest survivors' sum with probability at most 2^-40 a round."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedpriv.core.checks import between, require
+from fedpriv.core.checks import between
+from fedpriv.core.errors import require
 from fedpriv.secagg.protocol import crypto, masks, shamir, wire
 from fedpriv.secagg.protocol.crypto import COMMITMENT_BYTES, KEY_BYTES
 from fedpriv.secagg.protocol.errors import Aborted, Rejected

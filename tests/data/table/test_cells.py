@@ -9,10 +9,10 @@ import pytest
 from pyarrow import parquet
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.table import limits
-from fedpriv.data.table.cells import read_cells
-from fedpriv.data.table.dates import read_dates
-from fedpriv.data.table.numbers import read_numbers
+from fedpriv.data.tabular import limits
+from fedpriv.data.tabular.cells import read_cells
+from fedpriv.data.tabular.dates import read_dates
+from fedpriv.data.tabular.numbers import read_numbers
 from tests.data.table.tables import write
 
 
@@ -79,7 +79,7 @@ def test_too_many_rows_or_columns_are_refused(file, monkeypatch):
 
 def test_a_missing_library_names_the_extra():
     code = "import sys; sys.modules['pyarrow'] = None\n"
-    code += "import fedpriv.data.table.source as s; s.Table().read({})"
+    code += "import fedpriv.data.sources.table as s; s.Table().read({})"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "InputError" in error
     assert "fedpriv[data]" in error

@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.table import decode_predictions, limits
-from fedpriv.data.table.source import Table
+from fedpriv.data.preprocessing.rows import decode_predictions
+from fedpriv.data.sources.table import Table
+from fedpriv.data.tabular import limits
 from tests.data.table.tables import changed, clean_rows, features, load, said, with_column, write
 
 IDENTIFIERS = {

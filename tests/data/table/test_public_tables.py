@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedpriv.data.table.cells import read_cells
+from fedpriv.data.tabular.cells import read_cells
 from tests.data.table.tables import features, load
 
 FOLDER = Path(os.environ.get("FEDPRIV_TEST_DATA", ""))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.table import decode_predictions, encode_rows
+from fedpriv.data.preprocessing.rows import decode_predictions, encode_rows
 from tests.data.table.tables import HEADER, changed, clean_rows, load, result, source, write
 
 SCHEMA = """

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.table.users import user_keys
+from fedpriv.data.user_ids import user_keys
 from tests.data.table.tables import HEADER, as_text, changed, clean_rows, load, said, write
 
 

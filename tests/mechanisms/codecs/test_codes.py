@@ -7,10 +7,10 @@ import torch
 from fedpriv.config.launch import settings_for
 from fedpriv.core.errors import InputError, RunError
 from fedpriv.core.vectors import DenseUpdates
-from fedpriv.federation.run import Run
 from fedpriv.mechanisms.codecs import recoding
 from fedpriv.mechanisms.codecs.base import Frame
 from fedpriv.mechanisms.mechanism import shared
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.inprocess import InProcessTransport
 from tests.mechanisms.plans import plan_of, release_of, streams_of, total_of
 from tests.support import finish, planned, simulate

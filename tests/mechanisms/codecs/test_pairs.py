@@ -7,11 +7,11 @@ import pytest
 
 from fedpriv.config.compose import groups
 from fedpriv.core.errors import InputError
-from fedpriv.federation import outputs
-from fedpriv.federation.folder import Destination
-from fedpriv.federation.run import Run
-from fedpriv.federation.settings import Settings
-from fedpriv.federation.workload import load_workload
+from fedpriv.planning.settings import Settings
+from fedpriv.runs import outputs
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import load_workload
 from fedpriv.runtimes.inprocess import InProcessTransport
 from tests.support import values
 

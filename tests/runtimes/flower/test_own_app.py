@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from torch import nn
 
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.deploy.device_ledger import open_ledger
+from fedpriv.deploy.device.ledger import open_ledger
 from fedpriv.flower import add_client, make_strategy
 from fedpriv.runtimes.flower.ray_grid import server_identity
 

@@ -1,0 +1,119 @@
+"""Server optimisers (Reddi et al. 2021), with a learning-rate schedule and model averaging.
+
+They see only the private estimate, so nothing here costs privacy.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedpriv.core.checks import between, fraction, positive
+from fedpriv.core.components import Registry
+from fedpriv.core.errors import one_of
+
+State = dict[str, Tensor]
+
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptimiser:
+    """SGD with optional momentum. Subclasses change how a step is scaled."""
+
+    lr: float | None
+    momentum: float = 0.0
+    schedule: str = "constant"
+    warmup: int = 0
+    average: float = 0.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        positive("server.lr", self.lr)
+        fraction("server.momentum", self.momentum, zero=True)
+        one_of("server.schedule", self.schedule, SCHEDULES)
+        between("server.weight_decay", self.weight_decay, 0)
+        between("server.warmup", self.warmup, 0)
+        fraction("server.average", self.average, zero=True)
+
+    def default_lr(self, drift: float) -> float:
+        """`drift` is how far the run's noise would move each weight at rate 1, in clip norms."""
+        return min(1.0, (1 - self.momentum) * 0.6 / drift) if drift else 1.0
+
+    def initial_state(self, weights: Tensor) -> State:
+        return {"weights": weights}
+
+    def step(self, state: State, update: Tensor, number: int, rounds: int) -> State:
+        """The state after round `number` of `rounds`. `state` is left as it was."""
+        assert self.lr is not None
+        direction, moments = self._direction(state, update)
+        if self.weight_decay:
+            direction = direction.sub(state["weights"], alpha=self.weight_decay)
+        rate = self.lr * SCHEDULES[self.schedule]((number - 1) / rounds) * min(1, number / (self.warmup + 1))
+        following = {"weights": state["weights"].add(direction, alpha=rate), **moments}
+        if self.average:
+            # Normalised, so that the untrained first weights never count.
+            share = (1 - self.average) / (1 - self.average**number)
+            following["average"] = state.get("average", state["weights"]).lerp(following["weights"], share)
+        return following
+
+    @staticmethod
+    def result(state: State) -> Tensor:
+        """The weights to score and to hand out."""
+        return state.get("average", state["weights"])
+
+    def _direction(self, state: State, update: Tensor) -> tuple[Tensor, State]:
+        if not self.momentum:
+            return update, {}
+        velocity = update.add(state["velocity"], alpha=self.momentum) if "velocity" in state else update
+        return velocity, {"velocity": velocity}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(ServerOptimiser):
+    """Divides by the root of a running second moment. With `momentum=0` it is RMSProp."""
+
+    decay: float = 0.99
+    floor: float = 1e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fraction("server.decay", self.decay)
+        positive("server.floor", self.floor)
+
+    def default_lr(self, drift: float) -> float:
+        return 0.01
+
+    def _direction(self, state: State, update: Tensor) -> tuple[Tensor, State]:
+        first = state.get("first", torch.zeros_like(update)).lerp(update, 1 - self.momentum)
+        second = self._second(state.get("second", torch.full_like(update, self.floor**2)), update.square())
+        return first / (second.sqrt() + self.floor), {"first": first, "second": second}
+
+    def _second(self, second: Tensor, square: Tensor) -> Tensor:
+        return second.lerp(square, 1 - self.decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yogi(Adam):
+    """Adam whose second moment moves by additive steps (Zaheer et al. 2018)."""
+
+    def _second(self, second: Tensor, square: Tensor) -> Tensor:
+        return second - (1 - self.decay) * square * torch.sign(second - square)
+
+
+OPTIMISERS: Registry[ServerOptimiser] = Registry(
+    "server",
+    {
+        "momentum": f"{__name__}:ServerOptimiser",
+        "sgd": f"{__name__}:ServerOptimiser",
+        "adam": f"{__name__}:Adam",
+        "rmsprop": f"{__name__}:Adam",
+        "yogi": f"{__name__}:Yogi",
+    },
+)

@@ -1,0 +1,1 @@
+"""Progress, tables and exit statuses on a terminal."""

@@ -1,0 +1,101 @@
+"""What a person sees of a comparison: its progress, and its table."""
+
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from fedpriv.accounting.accounts import rounded_up
+from fedpriv.experiments.jobs import Job, Problem
+from fedpriv.experiments.results import Results, finished_summary
+from fedpriv.experiments.stats import estimate, paired_tests
+from fedpriv.report.page import score
+from fedpriv.runs.folder import REPORT
+
+
+class CompareDisplay:
+    """A progress bar on a terminal, and a line a run anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._progress: Progress | None = None
+        self._done = self._total = self._skipped = 0
+
+    def __enter__(self) -> "CompareDisplay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+        sys.stdout.flush()
+
+    def stage(self, title: str, total: int) -> None:
+        self._stop()
+        self._done, self._total = 0, total
+        self.note(f"{title}: {total:,} runs.")
+        if self._console.is_terminal:
+            columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+            text = TextColumn("{task.description}", markup=False)
+            self._progress = Progress(*columns, text, console=self._console, speed_estimate_period=3600)
+            self._task = self._progress.add_task("", total=total)
+            self._progress.start()
+
+    def skipped(self, count: int) -> None:
+        self._done, self._skipped = self._done + count, self._skipped + count
+        if self._progress:
+            self._progress.update(self._task, completed=self._done)
+
+    def finished(self, job: Job, problem: Problem | None) -> None:
+        self._report_skipped()
+        self._done += 1
+        accuracy = finished_summary(job.folder).get("accuracy")
+        outcome = problem.status if problem else "done" if accuracy is None else f"accuracy {accuracy:.1%}"
+        if self._progress:
+            self._progress.update(self._task, completed=self._done, description=f"{job.title}: {outcome}")
+        if problem or not self._progress:
+            self.note(f"{self._done:>{len(str(self._total))}}/{self._total}  {job.title}: {outcome}")
+
+    def summary(self, results: Results) -> None:
+        self._stop()
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for column in ("arm", results.score, "95% interval", "ε", "δ", "for each", "against"):
+            table.add_column(column, overflow="fold")
+        for arm in results.distinct:
+            found, terms = estimate(arm.scores(results.score).values()), arm.guarantee
+            mean, low, high = (score(value, results.score) for value in (found.mean, found.low, found.high))
+            privacy = (
+                (rounded_up(terms["epsilon"]), f"{terms['delta']:g}", terms["unit"], terms["observer"])
+                if terms
+                else ("none",)
+            )
+            table.add_row(
+                results.title(arm), mean, low if found.low is None else f"{low} to {high}", *privacy
+            )
+        if table.row_count:
+            (
+                self._console if self._console.is_terminal else Console(width=200, markup=False, emoji=False)
+            ).print(table)
+        if tests := paired_tests(results):
+            significant = sum(test.significant for test in tests)
+            self.note(
+                f"{significant} of {len(tests)} paired differences are significant after Holm's correction."
+            )
+        for name, status, message in results.problems():
+            self.note(f"{status.capitalize()}: {name}: {message}")
+        self.note("Seeded runs are experiments, not for release.")
+        self.note(f"Results  {results.folder / 'results.csv'}\nReport   {results.folder / REPORT}")
+
+    def _report_skipped(self) -> None:
+        if self._skipped:
+            self.note(f"Kept {self._skipped:,} that had finished before.")
+            self._skipped = 0
+
+    def _stop(self) -> None:
+        if self._progress:
+            self._progress.stop()
+            self._progress = None
+        self._report_skipped()

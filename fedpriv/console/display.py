@@ -1,0 +1,184 @@
+"""What a person sees of a run: the plan, the progress and the summary."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from fedpriv.accounting.accounts import Guarantee, rounded_up
+from fedpriv.planning.statement import forecast, runs_short, statement
+from fedpriv.report import write_run_report
+from fedpriv.report.page import can_draw
+from fedpriv.runs.run import Run
+
+_LOW_BUDGET = 0.9
+_ENDINGS = {
+    "completed": "Completed {rounds}.",
+    "budget_exhausted": "Stopped after {rounds}: the privacy budget is spent.",
+    "interrupted": "Stopped after {rounds}. Continue with resume={folder}",
+    "failed": "Failed after {rounds}, with nothing lost. Once mended, continue with resume={folder}",
+}
+_SCORES = ("accuracy", "auc", "perplexity", "rmse")
+_UNSHOWN = ("loss", "balanced_accuracy", "recall")
+
+
+class Display:
+    """A progress bar on a terminal, and plain lines anywhere else.
+
+    Leaving it prints the summary and writes the report, however the run ended.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._progress: Progress | None = None
+        self._scores = ""
+        self._warn = runs_short(run.plan)
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._progress:
+            self._progress.stop()
+        if self._run.summary:
+            self._summary(self._run.summary)
+            self._report()
+
+    def plan(self) -> None:
+        run, plan = self._run, self._run.plan
+        words = statement(plan, run.workload.data.caveats)
+        self._table(
+            "Plan",
+            [
+                ("Data", run.workload.data.notes),
+                (
+                    "Model",
+                    [f"{type(run.workload.model).__name__}, {plan.layout.dimension:,} trainable weights"],
+                ),
+                ("Rounds", [words.sampling]),
+                ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in forecast(plan)]),
+                ("", words.beside),
+                ("Trust", [words.trust]),
+                ("Noise", words.noise),
+                ("Note", words.warnings),
+                ("Resumes", [f"after round {run.ledger.rounds:,}"] if run.ledger.rounds else []),
+            ],
+        )
+
+    def started(self, description: str) -> None:
+        self._table(None, [("Runs on", [description])])
+        self._console.print()
+        if self._console.is_terminal:
+            columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+            self._progress = Progress(
+                *columns, TextColumn("{task.description}", markup=False), console=self._console
+            )
+            self._task = self._progress.add_task(
+                "", total=self._run.plan.schedule.rounds, completed=self._run.ledger.rounds
+            )
+            self._progress.start()
+
+    def round(self, metrics: Mapping[str, Any]) -> None:
+        scores = _scores(metrics)
+        self._scores = scores or self._scores
+        parts = [self._scores]
+        if metrics["epsilon"] is not None:
+            terms = (
+                ""
+                if self._progress
+                else f" (δ {metrics['delta']:g}, {metrics['unit']}, vs {metrics['observer']})"
+            )
+            parts.append(f"ε {rounded_up(metrics['epsilon'])}{terms}")
+        if metrics["clip_norm"] is not None:
+            parts.append(f"clip {metrics['clip_norm']:.3g}")
+        text, rounds = "  ".join(filter(None, parts)), self._run.plan.schedule.rounds
+        if self._progress:
+            self._progress.update(self._task, completed=metrics["round"], description=text)
+        elif scores or metrics["round"] % self._run.plan.settings.eval.every == 0 or metrics["round"] == 1:
+            self._line(f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  {text}")
+        self._warn_of_budget()
+
+    def _warn_of_budget(self) -> None:
+        for balance in self._run.ledger.balances.values() if self._warn else ():
+            cap = balance.account.cap
+            plan = self._run.plan
+            last_turn = not plan.secret_sample and balance.most_turns() == plan.participation_cap
+            if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or last_turn):
+                self._warn = False
+                self._line(
+                    f"warning: the budget is running low: {balance.guarantees()[0]}, of a cap of {cap:g}."
+                )
+                return
+
+    def _summary(self, summary: Mapping[str, Any]) -> None:
+        folder = self._run.folder.path
+        scores = _scores(summary["scores"])
+        abandoned = summary["abandoned_rounds"]
+        notes = (
+            [
+                f"{_rounds(abandoned)} charged but without a sum: too few clients survived, or the server stopped."
+            ]
+            if abandoned
+            else []
+        )
+        self._console.print()
+        self._table(
+            _ENDINGS[summary["status"]].format(rounds=_rounds(summary["rounds"]), folder=folder),
+            [
+                ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
+                ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
+                ("", summary["statement"].get("beside", ())),
+                ("Note", [*notes, *summary["statement"]["warnings"]]),
+                ("Folder", [str(folder)]),
+            ],
+        )
+
+    def _report(self) -> None:
+        folder = self._run.folder.path
+        try:
+            lines = [str(write_run_report(folder))]
+        except Exception as error:  # the run's results are safe, and its own error says more
+            lines = [f"not written ({error}): try `fedpriv report {folder}`."]
+        if not can_draw():
+            lines.append("It has no plots, which need Matplotlib: install fedpriv's `sim` extra.")
+        self._table(None, [("Report", lines)])
+
+    def _table(self, title: str | None, rows: Iterable[tuple[str, Sequence[str]]]) -> None:
+        if title:
+            self._console.print(Text(title, style="bold"), soft_wrap=True)
+        table = Table.grid(padding=(0, 1))
+        table.add_column(style="cyan", width=10)
+        table.add_column(overflow="fold")
+        for label, lines in rows:
+            for index, line in enumerate(lines):
+                shown = f"  {'' if index else label}"
+                if self._console.is_terminal:
+                    table.add_row(shown, Text(line))
+                else:
+                    self._line(f"{shown:<11}{line}")
+        if table.row_count:
+            self._console.print(table)
+
+    def _line(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+        sys.stdout.flush()
+
+
+def _scores(metrics: Mapping[str, Any]) -> str:
+    """The chief scores and the user's own. A round's metrics list its scores before its number."""
+    metrics = dict(itertools.takewhile(lambda item: item[0] != "round", metrics.items()))
+    return "  ".join(
+        f"{name} {metrics[name]:.1%}" if name == "accuracy" else f"{name} {metrics[name]:.4g}"
+        for name in (*_SCORES, *(name for name in metrics if name not in (*_SCORES, *_UNSHOWN)))
+        if type(metrics.get(name)) is float
+    )
+
+
+def _rounds(count: int) -> str:
+    return f"{count:,} round{'s' * (count != 1)}"

@@ -1,0 +1,82 @@
+"""What a person sees of a PATE run: the plan, the vote and the summary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+
+from fedpriv.accounting.accounts import Guarantee
+from fedpriv.console import display
+from fedpriv.pate.run import PateRun
+from fedpriv.pate.statement import advice, statement
+
+_CONTINUE = "Continue with fedpriv pate resume={folder}"
+
+
+class PateDisplay(display.Display):
+    def __init__(self, run: PateRun) -> None:
+        self._pate = run
+        self._run = run  # type: ignore[assignment]  # what is inherited needs its folder and summary alone
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._progress = None
+
+    def plan(self) -> None:
+        run, plan, model = self._pate, self._pate.plan, self._pate.workload.model
+        words = statement(plan, run.workload.data.caveats)
+        weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self._table(
+            "Plan",
+            [
+                ("Data", run.workload.data.notes),
+                (
+                    "Model",
+                    [f"{type(model).__name__}, {weights:,} trainable weights, for teachers and student"],
+                ),
+                ("Teachers", [words.sampling]),
+                ("Costs", [f"{guarantee} ({guarantee.method})" for guarantee in plan.forecast()]),
+                ("Trust", [words.trust]),
+                ("Noise", words.noise),
+                ("Note", [*advice(plan), *words.warnings]),
+                ("Resumes", ["from the committed answers, at no further cost"] if run.ledger.rounds else []),
+            ],
+        )
+
+    def started(self, description: str) -> None:
+        self._table(None, [("Runs on", [description])])
+
+    def round(self, metrics: Mapping[str, Any]) -> None:
+        queries = self._pate.plan.mechanism.queries
+        learning = (
+            " The student is learning them." if metrics["answered"] and not metrics["student_trained"] else ""
+        )
+        self._line(
+            f"\nThe vote is committed: {metrics['answered']:,} answers to {queries:,} queries.{learning}"
+        )
+
+    def _summary(self, summary: Mapping[str, Any]) -> None:
+        folder, done = self._pate.folder.path, summary["status"] == "completed"
+        scores = display._scores(summary["scores"]) if done else ""
+        self._console.print()
+        self._table(
+            _ending(summary).format(folder=folder, answered=summary["pate"]["answered"]),
+            [
+                ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
+                ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]]),
+                ("Note", summary["statement"]["warnings"]),
+                ("Folder", [str(folder)]),
+            ],
+        )
+
+
+def _ending(summary: Mapping[str, Any]) -> str:
+    if summary["status"] == "completed":
+        return "Completed: the student learnt from {answered:,} answers."
+    if summary["status"] == "budget_exhausted":
+        return "No query passed the threshold: the budget is spent and the model is untrained. Lower pate.threshold."
+    verb = "Failed" if summary["status"] == "failed" else "Stopped"
+    when = (
+        "after the vote, whose answers are kept"
+        if summary["rounds"]
+        else "before the vote, with nothing spent"
+    )
+    return f"{verb} {when}. {_CONTINUE}"

@@ -1,0 +1,1 @@
+"""Schemas, and the encoding of records as a model's inputs."""

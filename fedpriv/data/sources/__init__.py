@@ -1,0 +1,1 @@
+"""The `data` config group: one module for each kind of input."""

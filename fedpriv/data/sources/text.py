@@ -1,0 +1,134 @@
+"""Text by user, for classification, regression or next-token prediction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from fedpriv.core.errors import require
+from fedpriv.data.files import MIB, files_under, plain_name, read_text
+from fedpriv.data.names import distinct, identity
+from fedpriv.data.preprocessing.records import Recipe, Records, Task, Tokens, cells
+from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.sources import text_formats
+from fedpriv.data.sources.file_source import FileSource
+from fedpriv.data.sources.text_formats import Texts
+from fedpriv.data.tabular.words import listed
+
+MOST_TEXT = 256 * MIB
+"""Bytes in a file, and characters in all."""
+_TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_DOCUMENTS = ("readme", "license", "licence")
+
+Format = Literal["auto", "table", "jsonl", "script", "lines", "document"]
+
+
+@dataclass(frozen=True)
+class Text(FileSource):
+    name: ClassVar[str] = "text"
+
+    format: Format = "auto"
+    text: str | int = "text"
+    label: str | int | None = None
+    user: str | int | None = None
+    names: tuple[str, ...] = ()
+    separator: str | None = None
+    pattern: str = "*"
+    folders: Literal["users", "classes", "none"] = "users"
+    drop_users: tuple[str, ...] = ()
+    task: Task = "auto"
+    tokens: Tokens = "auto"
+    length: int = 64
+    vocabulary_size: int = 2000
+
+    def recipe(self) -> Recipe:
+        require(bool(self.pattern.strip("./")), "data.pattern is empty: give one such as '*.txt'.")
+        return Recipe(
+            self.task, None, None, self.tokens, self.length, self.vocabulary_size, typed_labels=True
+        )
+
+    def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
+        files, notes = self._files(path)
+        parts, size = [], 0
+        for file in files:
+            part = self._read(file, labelled, alone=file == path)
+            if file != path and self.folders != "none":
+                entry = file.relative_to(path).parts[0] if file.parent != path else plain_name(file).stem
+                role = "user" if self.folders == "users" else "label"
+                part.columns.setdefault(role, [entry] * len(part.columns["text"]))
+            size += sum(map(len, part.columns["text"]))
+            require(
+                size <= MOST_TEXT, f"{path} is past the limit of {MOST_TEXT:,} characters: use a part of it."
+            )
+            parts.append(part.columns)
+            notes += part.notes
+        texts = [text for part in parts for text in part["text"]]
+        if not labelled:
+            return Records(texts)
+        predicts_tokens = (self.task if schema is None else schema.task) == "next_token"
+        labels, users = None if predicts_tokens else _joined(parts, "label"), _joined(parts, "user")
+        return self._without_dropped_users(Records(texts, labels, users, tuple(notes)))
+
+    def _files(self, path: Path) -> tuple[list[Path], list[str]]:
+        if not path.is_dir():
+            return [path], []
+        found = files_under(path, self.pattern)
+        known = (*_TABLES, *_JSON_LINES, ".txt", ".md")
+        files = [
+            file
+            for file in found
+            if self.pattern != "*"
+            or (plain_name(file).suffix.lower() in known and plain_name(file).stem.lower() not in _DOCUMENTS)
+        ]
+        require(bool(files), f"{path} holds no text files: check data.path and data.pattern.")
+        skipped = sorted(file.name for file in set(found) - set(files))
+        notes = [f"Read {len(files):,} file(s) from {path}."]
+        return files, notes + (
+            [f"Not read: {listed(skipped)}. Set data.pattern to choose."] if skipped else []
+        )
+
+    def _read(self, file: Path, labelled: bool, alone: bool) -> Texts:
+        chosen = {"text": self.text} | ({"label": self.label, "user": self.user} if labelled else {})
+        wanted = {role: column for role, column in chosen.items() if column is not None}
+        kind = self._format(file)
+        if kind == "table":
+            return text_formats.from_table(file, wanted, self.names, self.separator)
+        content = read_text(file, MOST_TEXT)
+        if kind == "jsonl":
+            return text_formats.from_json_lines(content, file, wanted)
+        require(
+            len(wanted) == 1,
+            f"data.format={kind} has no columns for data.label or data.user: remove them or data.format.",
+        )
+        if kind == "script" or (kind == "auto" and alone and labelled and text_formats.is_script(content)):
+            return Texts(
+                text_formats.from_script(content).columns, (f"{file.name}: each speaker is a user.",)
+            )
+        if kind == "document" or (kind == "auto" and self.folders == "classes"):
+            return Texts({"text": [content.strip()]})
+        return text_formats.from_lines(content)
+
+    def _format(self, file: Path) -> Format:
+        """`auto` where only the content can tell."""
+        if self.format != "auto":
+            return self.format
+        suffix = plain_name(file).suffix.lower()
+        if suffix in _JSON_LINES:
+            return "jsonl"
+        has_columns = bool(self.names) or self.label is not None or self.user is not None
+        return "table" if suffix in _TABLES or has_columns else "auto"
+
+    def _without_dropped_users(self, records: Records) -> Records:
+        if not self.drop_users or records.users is None:
+            return records
+        spellings, codes = distinct(records.users)
+        unwanted = set(map(identity, self.drop_users))
+        dropped = np.array([identity(name) in unwanted for name in spellings], bool)[codes]
+        note = f"Dropped {np.count_nonzero(dropped):,} records of data.drop_users."
+        return Records(records.inputs, records.labels, records.users, (*records.notes, note)).where(~dropped)
+
+
+def _joined(parts: list[dict[str, list[Any]]], role: str) -> np.ndarray | None:
+    return cells([value for part in parts for value in part[role]]) if role in parts[0] else None

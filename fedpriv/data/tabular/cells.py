@@ -1,0 +1,163 @@
+"""Reads one file as named columns of text. Every source that reads tables starts here."""
+
+import difflib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedpriv.core.errors import InputError, require
+from fedpriv.data.tabular.decoding import to_utf8
+from fedpriv.data.tabular.delimited import parse_delimited
+from fedpriv.data.tabular.files import read_bytes
+from fedpriv.data.tabular.grid import Column, Grid
+from fedpriv.data.tabular.layout import find_layout
+from fedpriv.data.tabular.typed import parse_parquet, parse_workbook
+from fedpriv.data.tabular.words import column_key, counted, listed, shown
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The data rows of one or more files."""
+
+    columns: dict[str, Column]
+    """By `column_key`. A column with no name is `column_N`, counted from 1."""
+    files: tuple[str, ...]
+    file: np.ndarray
+    """For each row, its index in `files`."""
+    rows: np.ndarray
+    """For each row, its number in its file."""
+    separator: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def find(self, wanted: str | int, setting: str) -> str:
+        """The column that a setting means: a name, or else a position from 1 (from −1 at the end)."""
+        key, names = str(wanted) if isinstance(wanted, int) else column_key(wanted), list(self.columns)
+        if key in self.columns:
+            return key
+        if isinstance(wanted, int) and 0 < abs(wanted) <= len(names):
+            return names[wanted - 1 if wanted > 0 else wanted]
+        close = difflib.get_close_matches(key, names, n=1)
+        if names[-1] == f"column_{len(names)}" and names[0] == "column_1":
+            remedy = f"it has no header, so set data.names, or give a position from 1 to {len(names)}."
+        else:
+            remedy = f"did you mean {close[0]}?" if close else f"choose from {listed(names, 40)}."
+        raise InputError(
+            f"{setting} names {shown(str(wanted))}, which is not a column of {self.files[0]}: {remedy}"
+        )
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        columns = {name: column.take(rows).compact() for name, column in self.columns.items()}
+        return replace(self, columns=columns, file=self.file[rows], rows=self.rows[rows])
+
+    def place(self, row: int) -> str:
+        return f"{self.files[self.file[row]]}, row {self.rows[row]}"
+
+    def first(self, name: str, values: np.ndarray) -> str:
+        """For a message: the first cell of a column that holds one of the flagged `values`."""
+        column = self.columns[name]
+        row = int(np.argmax(values[column.codes]))
+        return f"{self.place(row)}: {shown(column.text(row))} in column {name}"
+
+
+def read_cells(
+    path: Path,
+    *,
+    names: Sequence[str | int] = (),
+    header: bool | None = None,
+    expected: Collection[str | int] = (),
+    separator: str | None = None,
+    charset: str | None = None,
+    sheet: str | None = None,
+) -> Cells:
+    """A CSV, TSV, Parquet or xlsx file, gzipped or not, told apart by content. Cells are stripped, no more.
+
+    `names` name the columns in order, unless the file's header holds those same names. `header` says whether
+    there is one (`None`: find out). `expected` are names known to be in it, which help to find it.
+    """
+    data, name = read_bytes(path), path.name
+    given = [column_key(title) for title in names]
+    hints = {column_key(title) for title in expected if isinstance(title, str)}
+    require(
+        not data.startswith(b"\xd0\xcf\x11\xe0"),
+        f"{name} is an old-style or password-protected Excel file: save it as plain xlsx or CSV.",
+    )
+    titles: list[str] | None
+    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:200]):
+        titles, grid = parse_parquet(data, name)
+        rows, notes = np.arange(len(grid.rows)), list(grid.notes)
+    else:
+        if data.startswith(b"PK\x03\x04"):
+            grid, notes = parse_workbook(data, name, sheet, hints), []
+        else:
+            data, notes = to_utf8(data, name, charset)
+            grid = parse_delimited(data, name, separator)
+        layout = find_layout(grid, name, header, hints, given)
+        titles, rows, notes = layout.header, layout.data, [*notes, *grid.notes, *layout.notes]
+    columns = _name_columns(grid, rows, name, titles, given, notes)
+    return Cells(
+        columns, (name,), np.zeros(len(rows), np.int32), grid.rows[rows], grid.separator, tuple(notes)
+    )
+
+
+def join_cells(tables: Sequence[Cells]) -> Cells:
+    """The rows of files that have the same columns, in any order."""
+    first = tables[0]
+    for table in tables[1:]:
+        for has, lacks in ((first, table), (table, first)):
+            absent = [name for name in has.columns if name not in lacks.columns]
+            require(
+                not absent,
+                f"{lacks.files[0]} lacks columns that {has.files[0]} has ({listed(absent)}): "
+                "give the files the same columns, or leave those out with data.exclude.",
+            )
+    return Cells(
+        {name: Column.join([table.columns[name] for table in tables]) for name in first.columns},
+        tuple(table.files[0] for table in tables),
+        np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
+        np.concatenate([table.rows for table in tables]),
+        notes=_merged_notes(tables),
+    )
+
+
+def _merged_notes(tables: Sequence[Cells]) -> tuple[str, ...]:
+    """What holds for many files is said once."""
+    alike: dict[str, tuple[str, list[str]]] = {}
+    for table in tables:
+        for note in table.notes:
+            alike.setdefault(note.replace(table.files[0], "", 1), (note, []))[1].append(table.files[0])
+    return tuple(
+        note + (f" Likewise {listed(files[1:], 5)}." if files[1:] else "") for note, files in alike.values()
+    )
+
+
+def _name_columns(
+    grid: Grid, rows: np.ndarray, name: str, titles: list[str] | None, given: list[str], notes: list[str]
+) -> dict[str, Column]:
+    columns = [column.take(rows).compact() for column in grid.columns]
+    keys = [column_key(title) for title in titles] if titles else [""] * len(columns)
+    used = [i for i, column in enumerate(columns) if keys[i] or column.filled().any()]
+    require(bool(used), f"{name} has no column of numbers or text: export the table again.")
+    if titles is None:  # Without a header, a column is known by its position, even an empty one.
+        used = list(range(max(used[-1] + 1, min(len(given), len(columns)))))
+    columns, keys = [columns[i] for i in used], [keys[i] for i in used]
+    if given and len(set(given) & set(keys)) <= len(given) / 2:
+        require(
+            len(given) == len(columns),
+            f"data.names has {counted(len(given), 'name')} but {name} has {counted(len(columns), 'column')}: "
+            "give a name for each.",
+        )
+        if titles:
+            notes.append(f"{name}: data.names replaced the header ({listed([shown(t) for t in titles], 4)}).")
+        keys = given
+    elif titles is None:
+        notes.append(f"{name} has no header: its columns are column_1 to column_{len(columns)}.")
+    keys = [key or f"column_{position}" for position, key in enumerate(keys, 1)]
+    twice = [key for key, count in Counter(keys).items() if count > 1]
+    require(not twice, f"{name} has two columns named {listed(twice)}: rename or remove one.")
+    return dict(zip(keys, columns, strict=True))

@@ -1,0 +1,130 @@
+"""A device's lifetime privacy loss, over replies of any mode to any run.
+
+Nothing is amplified by the sampling of devices: the server knows whom it asked. Guarantees of different kinds
+do not add, so each reply is first restated for the one unit that the owner protects:
+
+    user    this device's updates are replaced by zeros. An event for replacing a user covers that too.
+            DP-SGD alone gives no such guarantee.
+    record  one record is added or removed. That can turn a clipped update into any other, so an event for
+            zeroing a user is charged at twice its sensitivity.
+
+A server may choose each request after seeing earlier replies. So the budget is a Rényi filter (Feldman and
+Zrnic 2021) at one order, which the policy fixes before any request is seen.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedpriv.accounting import accountant, events, rdp
+from fedpriv.accounting.accounts import rounded_up
+from fedpriv.accounting.events import Event
+from fedpriv.deploy.device.policy import Policy
+
+_TRUST = {
+    "nobody": "against the server",
+    "protocol": "against the server, if it follows the secure-aggregation protocol and the other devices add noise",
+    "server": "against everyone but the server, if it added the noise that it declared",
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one reply. Ledgers store it, so its meaning never changes."""
+
+    user: Event | None = None
+    adjacency: str = "zero_out"
+    """Of `user`."""
+    trust: str = "nobody"
+    """Whom `user` relies on: `nobody`, the `protocol` and the other devices, or the `server`."""
+    record: Event | None = None
+
+    def event(self, unit: str) -> Event | None:
+        """`None` where the reply has no guarantee for this unit."""
+        if unit == "record" and self.record is not None:
+            return self.record
+        return self.user if unit == "user" or self.adjacency == "replace_one" else _doubled(self.user)
+
+    def trusts(self, unit: str) -> str:
+        return "nobody" if unit == "record" and self.record is not None else self.trust
+
+    def to_json(self) -> str:
+        drawn = {"user": self.user, "record": self.record}
+        written = {unit: json.loads(events.to_json(event)) for unit, event in drawn.items() if event}
+        return json.dumps({**written, "adjacency": self.adjacency, "trust": self.trust}, sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Cost":
+        values = json.loads(text)
+        user, record = (
+            events.from_json(json.dumps(values[unit])) if unit in values else None
+            for unit in ("user", "record")
+        )
+        return cls(user, values["adjacency"], values["trust"], record)
+
+
+def share_used(policy: Policy, costs: Mapping[Cost, int]) -> float:
+    """Of the lifetime budget, by this many replies of each cost. Above 1 is too much."""
+    if policy.epsilon is None:
+        return 0.0
+    orders = rdp.ORDERS
+    # The conversion of Rényi DP to (ε, δ), solved for the divergence.
+    room = policy.epsilon - np.log1p(-1 / orders) + np.log(policy.delta * orders) / (orders - 1)
+    # The order at which the most Gaussian noise fits. Skellam's bound needs a whole one.
+    best = int(np.argmax(np.where(orders % 1 == 0, room / orders, -np.inf)))
+    spent = sum(count * _divergence(cost.event(policy.unit), best) for cost, count in costs.items())
+    return float(spent / max(room[best], 1e-300))
+
+
+def standing(policy: Policy, costs: Mapping[Cost, int]) -> str:
+    """In a sentence, for the owner."""
+    limit = "there is no limit" if policy.epsilon is None else f"the limit is ε = {policy.epsilon:g}"
+    if not costs:
+        return f"Nothing is spent; {limit}, at δ = {policy.delta:g} for each {policy.unit}."
+    spent = epsilon(policy, costs)
+    if math.isinf(spent):
+        return f"A reply has been sent with no guarantee for each {policy.unit}, so no ε holds."
+    trust = max((cost.trusts(policy.unit) for cost in costs), key=list(_TRUST).index)
+    terms = f"δ = {policy.delta:g} for each {policy.unit}, {_TRUST[trust]}"
+    figure = f"Spent ε = {rounded_up(spent)}, {terms}; that counts the requests as fixed in advance"
+    if policy.epsilon is None:
+        return f"{figure}, and {limit}."
+    used = f"{100 * share_used(policy, costs):.0f}% of that budget is used"
+    return f"{figure}. However they were chosen, {limit}, and {used}."
+
+
+def epsilon(policy: Policy, costs: Mapping[Cost, int]) -> float:
+    """What these replies cost as a fixed sequence. It is within the limit whenever `share_used` is at most 1."""
+    drawn = []
+    for cost, count in costs.items():
+        if (event := cost.event(policy.unit)) is None:
+            return math.inf
+        drawn.append(events.Repeated(count, event))
+    return accountant.epsilon(drawn, policy.delta)
+
+
+def _divergence(event: Event | None, order: int) -> float:
+    if event is None:
+        return math.inf
+    return sum(count * float(rdp.curve(part)[order]) for part, count in events.counted([event]).items())
+
+
+def _doubled(event: Event | None) -> Event | None:
+    """The same noise against twice the sensitivity, or `None` for a kind with no rule here."""
+    match event:
+        case events.Gaussian() | events.Laplace():
+            return dataclasses.replace(event, noise_multiplier=event.noise_multiplier / 2)
+        case events.Concentrated(rho):
+            return events.Concentrated(4 * rho)
+        case events.Together(parts):
+            doubled = tuple(filter(None, map(_doubled, parts)))
+            return events.Together(doubled) if len(doubled) == len(parts) else None
+        case events.Skellam(variance, l2, l1):
+            return events.Skellam(variance, 2 * l2, 2 * l1)
+        case events.DiscreteGaussianSum():
+            return dataclasses.replace(event, l2_sensitivity=2 * event.l2_sensitivity)
+    return None

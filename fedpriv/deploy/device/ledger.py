@@ -1,0 +1,130 @@
+"""A device's durable record. A reply's charge, the protocol's state and the reply are one transaction.
+
+Format 1 is an SQLite file (`PRAGMA user_version`), readable by its owner alone:
+
+    charges   a row for each update ever sent: the request's digest, when, the run, round and mode, and its cost
+    replies   the latest replies, by the digest of their request
+    memory    one row: the secure-aggregation state, and the digest of the briefing that it belongs to
+
+Charges carry a CRC-32, since SQLite does not notice a changed byte inside a value. They are never removed.
+"""
+
+import contextlib
+import sqlite3
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedpriv.core.errors import InputError, require
+from fedpriv.core.files import atomic_path
+from fedpriv.deploy.device.budget import Cost
+
+FILE = "device.sqlite"
+FORMAT = 1
+KEPT_REPLIES = 8
+_TABLES = """
+CREATE TABLE charges (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, request BLOB NOT NULL UNIQUE, time INTEGER NOT NULL,
+    run TEXT NOT NULL, round INTEGER NOT NULL, mode TEXT NOT NULL, cost TEXT NOT NULL, crc INTEGER NOT NULL
+);
+CREATE TABLE replies (number INTEGER PRIMARY KEY, request BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
+CREATE TABLE memory (briefing BLOB NOT NULL, state BLOB NOT NULL);
+"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: str
+    round: int
+    mode: str
+    cost: Cost
+
+
+class DeviceLedger:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def costs(self) -> Counter[Cost]:
+        """How many replies of each cost have been sent."""
+        texts: Counter[str] = Counter()
+        for request, cost, crc in self._db.execute("SELECT request, cost, crc FROM charges"):
+            if zlib.crc32(request + cost.encode()) != crc:
+                raise sqlite3.DatabaseError("a charge fails its checksum")
+            texts[cost] += 1
+        (written,) = self._db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence").fetchone()
+        if texts.total() != written:
+            raise sqlite3.DatabaseError("charges are missing")
+        return Counter({Cost.from_json(text): count for text, count in texts.items()})
+
+    def runs(self) -> list[tuple[str, str, int, int]]:
+        """Each run's name and mode, the number of updates sent to it, and when the last was."""
+        query = "SELECT run, mode, count(*), max(time) FROM charges GROUP BY run, mode ORDER BY max(number)"
+        return self._db.execute(query).fetchall()
+
+    def rounds(self, run: str) -> set[int]:
+        """Those of one run in which an update was sent."""
+        return {number for (number,) in self._db.execute("SELECT round FROM charges WHERE run=?", (run,))}
+
+    def reply_to(self, request: bytes) -> bytes | None:
+        row = self._db.execute("SELECT body FROM replies WHERE request=?", (request,)).fetchone()
+        return row[0] if row else None
+
+    def was_charged(self, request: bytes) -> bool:
+        return self._db.execute("SELECT 1 FROM charges WHERE request=?", (request,)).fetchone() is not None
+
+    def memory(self, briefing: bytes) -> bytes | None:
+        """Only under the briefing that left it, or a server could change a round's terms between its stages."""
+        row = self._db.execute("SELECT state FROM memory WHERE briefing=?", (briefing,)).fetchone()
+        return row[0] if row else None
+
+    def charge(self, request: bytes, entry: Entry) -> None:
+        cost = entry.cost.to_json()
+        crc = zlib.crc32(request + cost.encode())
+        row = (request, int(time.time()), entry.run, entry.round, entry.mode, cost, crc)
+        self._db.execute("INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def keep(self, request: bytes, reply: bytes, briefing: bytes, state: bytes | None) -> None:
+        number = self._db.execute("INSERT INTO replies VALUES (NULL, ?, ?)", (request, reply)).lastrowid or 0
+        self._db.execute("DELETE FROM replies WHERE number <= ?", (number - KEPT_REPLIES,))
+        self._db.execute("DELETE FROM memory")
+        if state is not None:
+            self._db.execute("INSERT INTO memory VALUES (?, ?)", (briefing, state))
+
+
+@contextlib.contextmanager
+def open_ledger(folder: Path, *, writing: bool = False) -> Iterator[DeviceLedger]:
+    """One transaction, on disk when the block ends. Writers take turns, so no two spend the same budget."""
+    path = folder / FILE
+    try:
+        if writing and not path.exists():
+            _create(path)
+        require(path.exists(), f"{folder} has no {FILE}: no device has run on it.")
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=600)) as db:
+            for setting in ("synchronous=EXTRA", "secure_delete=ON", "trusted_schema=OFF"):
+                db.execute(f"PRAGMA {setting}")
+            db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            require(
+                version <= FORMAT, f"{path} has format {version}, from a newer fedpriv: upgrade to read it."
+            )
+            if version < 1:
+                raise sqlite3.DatabaseError("it is empty, or is not a device's ledger")
+            yield DeviceLedger(db)
+            db.execute("COMMIT")
+    except (sqlite3.Error, OSError) as error:
+        raise InputError(
+            f"{path} cannot be read or written ({error}), so the device sends nothing. If the disk is not full, "
+            "restore the file from its latest copy: a new ledger would forget what has been spent."
+        ) from None
+
+
+def _create(path: Path) -> None:
+    """The file appears whole or not at all, and never replaces another."""
+    with (
+        atomic_path(path, private=True, durable=True, replace=False) as draft,
+        contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as db,
+    ):
+        db.executescript(f"PRAGMA page_size=1024; BEGIN; {_TABLES} PRAGMA user_version={FORMAT}; COMMIT;")

@@ -1,0 +1,133 @@
+"""A device's two processes: a small supervisor, and the SuperNode that it starts again whenever that ends."""
+
+import contextlib
+import functools
+import glob
+import importlib
+import json
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.config.compose import compose, key_of
+from fedpriv.console.exits import guarded
+from fedpriv.core.errors import require
+from fedpriv.deploy import stored
+from fedpriv.deploy.device.policy import Policy, plain
+from fedpriv.deploy.processes import Child, module
+
+if TYPE_CHECKING:
+    from flwr.clientapp import ClientApp
+
+_OWN_KEYS = ("data", "model", "loss", "device")
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+
+_log = logging.getLogger("fedpriv")
+
+
+def log_to_screen() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
+    _log.setLevel(logging.INFO)
+
+
+def owners_choices(folder: Path, overrides: Sequence[str]) -> tuple[Policy, dict[str, Any]]:
+    """The folder's policy with the `policy.` keys applied, and the settings that the other keys compose."""
+    rules = [text for text in overrides if text.startswith("policy.") and "=" in text]
+    rest = [text for text in overrides if text not in rules]
+    for text in rest:
+        require(
+            key_of(text).partition(".")[0] in _OWN_KEYS,
+            f"{key_of(text)} is not a device's to set: give policy, {', '.join(_OWN_KEYS)}. The server sends the rest.",
+        )
+    changes = {key_of(text).removeprefix("policy."): plain(text.partition("=")[2], text) for text in rules}
+    for name, value in changes.items():
+        require(value is not None or f"policy.{name}=null" in rules, f"policy.{name} has no value: give one.")
+    if isinstance(changes.get("modes"), str):
+        changes["modes"] = changes["modes"].split(",")
+    return Policy.read(folder, changes), compose(rest)
+
+
+def supervise(bundle: Path, folder: Path, policy: Policy, settings: dict[str, Any]) -> int:
+    """Until interrupted, or until the owner's settings prove wrong."""
+    stored.make_folder(folder)
+    with stored.running(folder, "A device"):
+        policy.write(folder)
+        pause, first = _FIRST_PAUSE, True
+        while True:
+            started = time.monotonic()
+            child = Child(node_command(bundle, folder, settings, first))
+            try:
+                if child.wait() == 2:
+                    return 2
+            finally:
+                child.stop()
+            pause = (
+                _FIRST_PAUSE
+                if time.monotonic() - started > _LONGEST_PAUSE
+                else min(2 * pause, _LONGEST_PAUSE)
+            )
+            hint = " If its key is enrolled, check this machine's clock." if pause == _LONGEST_PAUSE else ""
+            _log.info("Disconnected. Trying again in %g s.%s", pause, hint)
+            time.sleep(pause)
+            first = False
+
+
+def node_command(bundle: Path, folder: Path, settings: dict[str, Any], first: bool) -> list[str]:
+    return module("fedpriv.deploy.device.node", bundle, folder, json.dumps(settings), int(first))
+
+
+def _introduce(name: str, folder: Path, policy: Policy, source: dict[str, Any]) -> None:
+    """Find what can be found wrong before a run, since a run is never told."""
+    from fedpriv.data import SOURCES
+    from fedpriv.deploy.device import budget, own_data
+    from fedpriv.deploy.device.ledger import open_ledger
+
+    if "schema" not in source or source["schema"]:
+        held = f"{len(own_data.read_own(source, None).y):,} examples"
+    else:
+        SOURCES.build(source)
+        path = source.get("path") or ""
+        require(
+            bool(path) and (Path(path).exists() or bool(glob.glob(path))),  # noqa: PTH207
+            f"data.path={path or 'null'} does not exist: give the path of this device's own data.",
+        )
+        if source["name"] == "table":
+            importlib.import_module("fedpriv.data.tabular.libraries")
+        held = "data, to be read by each run's schema"
+    with open_ledger(folder, writing=True) as ledger:
+        _log.info("Device %s has %s. %s", name, held, budget.standing(policy, ledger.costs()))
+
+
+def _client_app(folder: Path, policy: Policy, settings: dict[str, Any]) -> "ClientApp":
+    """Made when the first message arrives, so that an idle device does not hold PyTorch."""
+    from fedpriv.deploy.device.admission import Installed
+    from fedpriv.deploy.device.own_data import PREPARED, read_own
+    from fedpriv.deploy.device.session import Device
+    from fedpriv.runtimes.flower.client_app import make_client_app
+
+    source = settings["data"]
+    kind = None if source["name"] == PREPARED else source["name"]
+    device = Device(folder, policy, Installed(settings, functools.partial(read_own, source), kind))
+    return make_client_app(lambda brief, context: device.step(brief))
+
+
+def _serve(path: str, state: str, composed: str, first: str) -> int:
+    from fedpriv.deploy.bundle import Bundle
+    from fedpriv.runtimes.flower.supernode import run_supernode
+
+    log_to_screen()
+    bundle, folder, settings = Bundle.read(Path(path)), Path(state), json.loads(composed)
+    policy = Policy.read(folder)
+    if int(first):
+        _introduce(bundle.name, folder, policy, settings["data"])
+    with contextlib.suppress(KeyboardInterrupt):
+        app = functools.partial(_client_app, folder, policy, settings)
+        run_supernode(bundle.address, bundle.authority.encode(), bundle.private_key(), app)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(lambda: _serve(*sys.argv[1:])))

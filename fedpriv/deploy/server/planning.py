@@ -1,0 +1,137 @@
+"""A simulation's settings → a run on devices, whose data the server never holds."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedpriv.config.compose import key_of
+from fedpriv.config.launch import settings_for
+from fedpriv.core.errors import require
+from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
+from fedpriv.data.preprocessing.declared import declared_task
+from fedpriv.deploy.device.own_data import blank_example
+from fedpriv.planning.settings import Settings
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
+from fedpriv.runs.workload import Workload, load_data, load_workload
+
+_SMALL_COHORT = 10
+_SMALL_DROPOUT = 0.34  # one device in three
+_KEPT = "A device's data stays on the device."
+_SERVER_DATA = "The server's own data, which gives the preprocessing and the scores, is treated as public."
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Clients of whom the server knows only the names."""
+
+    names: tuple[str, ...]
+    typical: float
+    """A declared number of examples for each."""
+
+    @property
+    def population(self) -> int:
+        return len(self.names)
+
+    @property
+    def examples(self) -> int:
+        return round(self.typical * self.population)
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        raise LookupError(_KEPT)
+
+    def block(self, clients: np.ndarray) -> ClientBlock:
+        raise LookupError(_KEPT)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.names).encode()).hexdigest()
+
+
+def deployed_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]:
+    """As `settings_for`, with the defaults of a deployment: availability is no random sample."""
+    given = {key_of(text): text.partition("=")[2].lower() for text in overrides}
+    if "resume" in given:
+        return settings_for(overrides)
+    defaults = {"privacy.amplification": "false", "eval.every": "1"}
+    if given.get("privacy.amplification") != "true":
+        defaults["sampler"] = "min_separation"
+    values, destination = settings_for(
+        [*(f"{k}={v}" for k, v in defaults.items() if k not in given), *overrides]
+    )
+    if values["secagg"]["name"] == "simulated":
+        values["secagg"]["name"] = "protocol"
+    settings = Settings(values)
+    if earned := settings.privacy.secret_sample(settings.sampler):
+        require(
+            not settings.secagg.shows_neighbours,
+            "privacy.amplification=true needs a secret sample, and secure aggregation shows devices their cohort: "
+            "leave it out, or set secagg=none.",
+        )
+        require(
+            earned.allows_cap,
+            "privacy.amplification=true with this sampler does not hold once devices stop for their own budgets: "
+            "use sampler=poisson.",
+        )
+    require(
+        not settings.spending.uneven and not (settings.tiers.epsilons and settings.tiers.by == "rate"),
+        "Uneven `spending` and tiers.by=rate rest on a secret sample, which a device cannot count on for its own "
+        "budget: use spending=even, and tiers.by=clip.",
+    )
+    return values | {"runtime": {"name": "devices"}}, destination
+
+
+def for_population(values: Mapping[str, Any], population: int) -> Settings:
+    require(
+        values["client"] in (None, population),
+        f"client={values['client']} is not the {population:,} devices that are enrolled: leave it out.",
+    )
+    settings = Settings({**values, "client": population})
+    if (settings.top.cohort or population) < _SMALL_COHORT and not settings.faults.dropout:
+        return settings.filled({"secagg.dropout": _SMALL_DROPOUT})
+    return settings
+
+
+def server_workload(settings: Settings) -> Workload:
+    """`data` names what the server itself holds: a public sample and test set, or just a schema."""
+    source = settings.values["data"]
+    if source.get("path") or not source.get("schema") or source["name"] == "hub":
+        data = dataclasses.replace(load_data(settings.changed({"client": None})), caveats=(_SERVER_DATA,))
+        return load_workload(settings, data)
+    task, schema = declared_task(source)
+    x, y = blank_example(task)
+    blank = ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
+    return load_workload(settings, FederatedData(blank, None, task, schema=schema))
+
+
+def run_on_devices(
+    settings: Settings,
+    workload: Workload,
+    destination: Destination,
+    names: Sequence[str],
+    typical: float | None = None,
+) -> Run:
+    """Client c is the device `names[c]`, for the whole run: the ledger keeps the names."""
+    typical = settings.dpsgd.client_size or typical
+    require(
+        typical is not None or settings.record_budget is None,
+        "DP-SGD sets its sampling rate from a typical device's number of examples, which the server cannot "
+        "count: declare it, as in dpsgd.client_size=500.",
+    )
+    held_out = workload.data.held_out
+    notes = [
+        f"{len(names):,} devices keep their own data; the server "
+        + ("has no test set." if held_out is None else f"scores on {len(held_out.y):,} examples of its own.")
+    ]
+    if settings.secagg.modular:
+        notes.append(
+            "Updates are summed by the real protocol: on devices, secagg=simulated is secagg=protocol."
+        )
+    data = dataclasses.replace(workload.data, clients=Remote(tuple(names), typical or 1), notes=tuple(notes))
+    origin = {**destination.origin, "devices": list(names)}
+    return Run(
+        settings, dataclasses.replace(workload, data=data), dataclasses.replace(destination, origin=origin)
+    )

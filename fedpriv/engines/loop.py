@@ -1,0 +1,79 @@
+"""Local SGD for one client after another: the reference, and the fallback for any model."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.core.vectors import DenseUpdates
+from fedpriv.data.base import ClientBlock
+from fedpriv.engines.base import Trained
+from fedpriv.engines.batches import Step, client_keys, schedule
+from fedpriv.engines.feed import to_device
+from fedpriv.engines.local import LocalModel, brief
+
+_MATRIX_FLOATS = 2**22
+_MOST_CLIENTS = 64
+
+
+def dense_blocks(clients: int, dimension: int) -> list[np.ndarray]:
+    """Blocks whose K × d matrix of updates stays small."""
+    most = max(1, min(_MOST_CLIENTS, _MATRIX_FLOATS // dimension))
+    return [np.arange(first, min(first + most, clients)) for first in range(0, clients, most)]
+
+
+@dataclass
+class LoopTrainer:
+    local: LocalModel
+    settings: LocalTraining
+    description: str = "loop: one client after another"
+
+    def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
+        return dense_blocks(len(sizes), self.local.layout.dimension)
+
+    @torch.enable_grad()
+    def train(
+        self, weights: Tensor, block: ClientBlock, public: PublicStream, secret: SecretStream
+    ) -> Trained:
+        local = self.local
+        weights = weights.detach().to(local.device)
+        plan = schedule(block, public, self.settings.epochs, self.settings.batch_size)
+        seeds = client_keys(public.child("layers"), block.clients, 0).tolist()
+        matrix = weights.new_zeros(len(block.clients), len(weights))
+        losses = weights.new_full((len(block.clients),), math.nan)
+        failures = {}
+        for rank, position in enumerate(plan.order.tolist()):
+            steps = [step for step in plan.steps if rank < len(step.counts)]
+            if not steps:
+                break
+            try:
+                with local.seeded(seeds[position]):
+                    losses[position] = self._descend(weights, block, steps, rank)
+                torch.sub(local.read(), weights, out=matrix[position])
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                failures[int(block.clients[position])] = brief(error)
+        return Trained(DenseUpdates(matrix, local.layout), losses, failures=failures)
+
+    def _descend(self, weights: Tensor, block: ClientBlock, steps: list[Step], rank: int) -> Tensor:
+        """Trains the model in place and returns its mean loss."""
+        local, settings = self.local, self.settings
+        local.load(weights)
+        parameters: list[Tensor] = list(local.parameters)
+        start, seen = local.split(weights), []
+        for step in steps:
+            rows, keys = (table[rank, : step.counts[rank]] for table in (step.rows, step.keys))
+            x, y = local.inputs(block, rows), local.targets(block, rows)
+            losses = local.losses(x, y, to_device(keys, local.device), settings)
+            gradients = local.gradients(losses.mean())
+            seen.append(losses.detach())
+            with torch.no_grad():
+                if settings.proximal:
+                    torch._foreach_lerp_(parameters, start, settings.pull)
+                torch._foreach_add_(parameters, gradients, alpha=-settings.rate)
+        return torch.cat(seen).mean()

@@ -1,0 +1,1 @@
+"""Engines that compute clipped per-example gradients for DP-SGD."""

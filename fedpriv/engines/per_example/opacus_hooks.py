@@ -1,0 +1,125 @@
+"""The DP-SGD engines that take one client at a time and build every example's gradient."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.core.vectors import squared_row_norms
+from fedpriv.data.base import ClientBlock
+from fedpriv.engines.batches import Step
+from fedpriv.engines.dpsgd import clip_factors
+from fedpriv.engines.feed import to_device
+from fedpriv.engines.local import LocalModel
+from fedpriv.engines.loop import dense_blocks
+
+_GRADIENT_FLOATS = 2**24
+
+
+class OneByOne:
+    """A backward pass for each example. It is the definition of the clipped sum, and holds for any model."""
+
+    def __init__(self, local: LocalModel, settings: LocalTraining) -> None:
+        self._local = local
+        self._settings = settings
+
+    def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
+        return dense_blocks(len(sizes), self._local.layout.dimension)
+
+    def add(self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float) -> Tensor:
+        losses = sums.new_zeros(len(sums))
+        most = max(1, _GRADIENT_FLOATS // self._local.layout.dimension)
+        for client, count in enumerate(step.counts.tolist()):
+            for first in range(0, count, most):
+                part = slice(first, min(first + most, count))
+                rows, keys = step.rows[client, part], step.keys[client, part]
+                gradients, loss = self._gradients(weights[client], block, rows, keys)
+                factors = clip_factors(sum(map(squared_row_norms, gradients), loss.new_zeros(())), clip_norm)
+                for total, each in zip(sums[client].split(self._local.layout.sizes), gradients, strict=True):
+                    total.addmv_(each.nan_to_num_(0.0, 0.0, 0.0).T, factors)
+                losses[client] += loss
+        return losses
+
+    def _gradients(
+        self, weights: Tensor, block: ClientBlock, rows: np.ndarray, keys: np.ndarray
+    ) -> tuple[list[Tensor], Tensor]:
+        """[examples, size] for each trainable tensor, and the sum of the losses."""
+        local = self._local
+        matrix, total = weights.new_zeros(len(rows), len(weights)), weights.new_zeros(())
+        for index in range(len(rows)):
+            one = slice(index, index + 1)
+            try:
+                local.load(weights)
+                loss = self._loss(block, rows[one], keys[one])
+                gradient = torch.cat([each.reshape(-1) for each in local.gradients(loss)])
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                # To give up on the client would tell the server that it holds this record.
+                continue
+            matrix[index] = gradient
+            total += loss.detach()
+        return list(matrix.split(local.layout.sizes, dim=1)), total
+
+    def _loss(self, block: ClientBlock, rows: np.ndarray, keys: np.ndarray) -> Tensor:
+        local = self._local
+        x, y = local.inputs(block, rows), local.targets(block, rows)
+        with local.seeded(int(keys[0]) % 2**32):
+            return local.losses(x, y, to_device(keys, local.device), self._settings).sum()
+
+
+class OpacusHooks(OneByOne):
+    """Opacus's per-example gradients. A minibatch that raises is redone one example at a time."""
+
+    def __init__(self, local: LocalModel, settings: LocalTraining, *, recover: bool = True) -> None:
+        # The hooks stay on the model, so they get a copy of their own.
+        super().__init__(LocalModel(local.module, local.loss, local.device), settings)
+        self._plain = OneByOne(local, settings) if recover else None
+        for module in self._local.module.modules():
+            if getattr(module, "inplace", False) is True:
+                setattr(module, "inplace", False)  # noqa: B010 - backward hooks forbid in-place activations
+        self._hooks = self._hooked()
+
+    def _hooked(self) -> Any:
+        from opacus import GradSampleModule
+
+        return GradSampleModule(self._local.module, loss_reduction="sum", strict=False)
+
+    def _gradients(
+        self, weights: Tensor, block: ClientBlock, rows: np.ndarray, keys: np.ndarray
+    ) -> tuple[list[Tensor], Tensor]:
+        local = self._local
+        try:
+            local.load(weights)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Full backward hook is firing")
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                loss = self._loss(block, rows, keys)
+                loss.backward()
+            return [_per_example(p, len(rows)) for p in local.parameters], loss.detach()
+        except Exception:
+            if self._plain is None:
+                raise
+            self._reset()
+            return self._plain._gradients(weights, block, rows, keys)
+        finally:
+            self._hooks.zero_grad(set_to_none=True)
+
+    def _reset(self) -> None:
+        """A pass that stopped half-way leaves activations and counters behind."""
+        self._hooks.to_standard_module()
+        for module in self._local.module.modules():
+            for name in ("activations", "max_batch_len"):
+                vars(module).pop(name, None)
+        self._hooks = self._hooked()
+
+
+def _per_example(parameter: Any, examples: int) -> Tensor:
+    if parameter.grad_sample is None and parameter.grad is None:
+        return parameter.new_zeros(examples, parameter.numel())
+    if parameter.grad_sample is None or len(parameter.grad_sample) != examples:
+        raise ValueError("Opacus found no gradient for each example")
+    return parameter.grad_sample.reshape(examples, -1).float()

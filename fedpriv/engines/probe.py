@@ -1,0 +1,79 @@
+"""A tiny made-up federation, on which a fast engine must agree with the reference before it is used."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.data.base import ClientBlock
+from fedpriv.engines.base import DpSgd, Trainer
+from fedpriv.engines.local import LocalModel
+
+Example = tuple[np.ndarray, np.ndarray]
+
+# Two steps for one client, the second of them short, and one padded step for the other.
+_SIZES = np.array([5, 2])
+_BATCH_SIZE = 3
+# Rounding can tip a ReLU the other way, which on so few examples moves a tensor's update by up to a percent.
+_TOLERANCE = 2e-2
+
+PROBE_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=1e-9, sample_rate=0.7, steps=2, expected_batch=3.0)
+
+
+class Disagreement(Exception):
+    """An engine ran on the probe and gave other updates than the reference."""
+
+
+def probe_settings(settings: LocalTraining) -> LocalTraining:
+    return dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE, precision="float32")
+
+
+def made_up(example: Example, count: int) -> Example:
+    """Inputs that differ even where the example's are all zeros, with the example's targets."""
+    x, y = repeated(example, count)
+    generator = np.random.default_rng(0)
+    if np.issubdtype(x.dtype, np.floating):
+        return generator.random(x.shape).astype(x.dtype), y
+    return generator.integers(np.maximum(x.max(axis=0), 1) + 1, size=x.shape).astype(x.dtype), y
+
+
+def repeated(example: Example, count: int) -> Example:
+    x, y = (np.asarray(array) for array in example)
+    rows = np.arange(count) % len(x)
+    return x[rows], y[rows]
+
+
+class Probe:
+    def __init__(self, local: LocalModel, reference: Trainer, example: Example) -> None:
+        self._layout = local.layout
+        weights = local.read()
+        # Weights that start at zero would hide the layers before them.
+        jitter = torch.randn(len(weights), generator=torch.Generator().manual_seed(0))
+        self._weights = weights + 0.01 * jitter.to(weights.device)
+        total = int(_SIZES.sum())
+        for make in (made_up, repeated):
+            self.block = ClientBlock(np.arange(len(_SIZES)), _SIZES, np.arange(total), *make(example, total))
+            self._expected = self.updates(reference)
+            if self._expected.any(dim=1).all():
+                break
+
+    def updates(self, trainer: Trainer) -> Tensor:
+        trained = trainer.train(self._weights, self.block, PublicStream.from_seed(0), SecretStream.create(0))
+        scales = self._weights.new_ones(len(_SIZES), len(self._layout.names))
+        return trained.updates.rows(scales, slice(None))
+
+    def check(self, trainer: Trainer) -> None:
+        """Raises what the trainer raises, or `Disagreement`."""
+        if not self._expected.any(dim=1).all():
+            raise Disagreement("the model learns nothing from the probe, so there is nothing to compare")
+        errors, expected, weights = (
+            self._layout.views(vector)
+            for vector in (self.updates(trainer) - self._expected, self._expected, self._weights)
+        )
+        floor = 1e-5 * self._expected.norm()
+        for name, error in errors.items():
+            if not error.norm() <= _TOLERANCE * expected[name].norm() + 1e-6 * weights[name].norm() + floor:
+                raise Disagreement(f"its update to {name} differs from the reference's")

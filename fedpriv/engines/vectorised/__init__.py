@@ -1,0 +1,1 @@
+"""Engines that train a block of clients in one pass."""

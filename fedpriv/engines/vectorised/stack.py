@@ -1,0 +1,126 @@
+"""One forward and backward pass for a stack of clients, each with its own weights."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.engines.local import LocalModel
+from fedpriv.engines.vectorised.lanes import Lanes
+from fedpriv.engines.vectorised.rules import FastRules, SafeRules, Tap, Tape
+
+
+@dataclass(frozen=True)
+class Pass:
+    losses: Tensor
+    """[K, width]."""
+    gradients: dict[int, Tensor]
+    """For each of the weights that were given, by its index in the layout."""
+    tapped: dict[int, list[Tensor]]
+    """For each tap, the gradient of its outputs in each of its calls. It is empty for an unused layer."""
+
+
+class Stack:
+    def __init__(self, local: LocalModel, settings: LocalTraining, *, fast: bool) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in local.module.modules()):
+            raise NotImplementedError("TorchScript hides its layers from the rules that keep clients apart")
+        if local.device.type == "cpu":
+            _keep_freed_memory()
+        self._local = local
+        self._settings = settings
+        self._rules = FastRules if fast else SafeRules
+        index = {id(parameter): at for at, parameter in enumerate(local.parameters)}
+        # Where the modules look their weights up. A tied weight has several slots.
+        self._slots: list[tuple[dict[str, Any], str, int]] = [
+            (module._parameters, name, index[id(parameter)])
+            for module in local.module.modules()
+            for name, parameter in module._parameters.items()
+            if id(parameter) in index
+        ]
+
+    def run(
+        self,
+        batch: tuple[Tensor, Tensor, Tensor],
+        shares: Tensor | None,
+        weights: Mapping[int, Tensor],
+        taps: Mapping[int, Tap],
+    ) -> Pass:
+        """Differentiates the losses of `batch`: inputs, targets and dropout keys, each [K, width, ...].
+
+        Each trainable tensor is in `weights` or in `taps`. With `shares` [K, width], a client is a lane, its
+        weights are [K, ...] and its loss is the sum under these shares. Without, an example is a lane and the
+        weights are [K, width, ...], which gives each example's gradient.
+        """
+        parameters = self._local.parameters
+        tape = Tape({id(parameters[index]): tap for index, tap in taps.items()}, self._local.device)
+        leaves = {index: weight.detach().requires_grad_() for index, weight in weights.items()}
+        with self._running():
+            losses = self._losses(batch, leaves, tape, by_example=shares is None)
+            total = losses.sum() if shares is None else (losses * shares).sum()
+            wanted: list[Any] = [*leaves.values(), *(edge for _, edge, _ in tape.calls)]
+            wanted += [parameters[index] for index in taps]
+            found = iter(torch.autograd.grad(total, wanted, allow_unused=True))
+        gradients = {}
+        for index, leaf in leaves.items():
+            gradient = next(found)
+            gradients[index] = torch.zeros_like(leaf) if gradient is None else gradient
+        by_tap: dict[int, list[Tensor]] = {id(tap): [] for tap in taps.values()}
+        for (tap, _, shape), gradient in zip(tape.calls, found, strict=False):
+            by_tap[id(tap)].append(
+                losses.new_zeros(shape) if gradient is None else gradient.float().reshape(shape)
+            )
+        if any(stray is not None for stray in found):
+            raise NotImplementedError("the model uses a layer's weight outside that layer")
+        return Pass(losses.detach(), gradients, {index: by_tap[id(tap)] for index, tap in taps.items()})
+
+    def _losses(
+        self, batch: tuple[Tensor, Tensor, Tensor], leaves: dict[int, Tensor], tape: Tape, *, by_example: bool
+    ) -> Tensor:
+        local = self._local
+        clients, width = batch[2].shape
+
+        def lane(lanes: Lanes, x: Tensor, y: Tensor, keys: Tensor, *weights: Tensor) -> Tensor:
+            own = dict(zip(leaves, weights, strict=True))
+            for parameters, name, index in self._slots:
+                if index in own:
+                    parameters[name] = own[index]
+            with self._rules(keys, lanes, tape):
+                return local.loss(local.outputs(x, self._settings), y)
+
+        def client(*tensors: Tensor) -> Tensor:
+            lanes = Lanes().entered(clients)
+            if by_example:
+                return torch.vmap(lambda *own: lane(lanes.entered(width), *own))(*tensors)
+            return lane(lanes, *tensors)
+
+        tensors = [tensor.unsqueeze(2) for tensor in batch] if by_example else batch
+        return torch.vmap(client)(*tensors, *leaves.values()).reshape(clients, width)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for parameters, name, index in self._slots:
+                parameters[name] = self._local.parameters[index]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands free memory back to the system once it exceeds twice the largest block yet freed, up to
+    32 MiB. Freeing one such block, untouched, saves every step from faulting its activations in afresh."""
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """vmap warns whenever it loops over the lanes for want of a rule, which is still right and no slower."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield

@@ -1,0 +1,1 @@
+"""Noise distributions, and the server's noise over the rounds of a phase."""

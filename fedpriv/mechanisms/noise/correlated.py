@@ -1,0 +1,182 @@
+"""DP-FTRL with buffered linear Toeplitz noise (McMahan, Xu and Zhang 2024).
+
+Protects a user whose updates are replaced by zeros, trusting the server, with no help from sampling. Round t
+adds z · (L⁻¹ξ)_t to the sum, where L is lower-triangular Toeplitz with c₀ = 1 and c_t = Σ_j scale_j · decay_j^(t−1).
+Later rounds cancel most of earlier rounds' noise, so it piles up in the model far more slowly than fresh noise.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedpriv.accounting.events import Event, Gaussian
+from fedpriv.core.checks import between
+from fedpriv.core.errors import InputError, require
+from fedpriv.core.randomness import SecretStream
+from fedpriv.mechanisms.noise.distributions import GaussianNoise, Noise, Setting
+from fedpriv.mechanisms.noise.server_noise import Process, Wrap
+from fedpriv.mechanisms.noise.spending import State
+from fedpriv.mechanisms.samplers import MinSeparation
+
+_MOST_ROUNDS = 20_000
+
+
+def coefficients(decay: np.ndarray, scale: np.ndarray, rounds: int) -> np.ndarray:
+    """The first column of L."""
+    return np.concatenate([[1.0], scale @ decay[:, None] ** np.arange(rounds - 1)])
+
+
+def inverse_coefficients(decay: np.ndarray, scale: np.ndarray, rounds: int) -> np.ndarray:
+    """The first column of L⁻¹. Its buffers evolve by a symmetric matrix, so this is a sum of powers too."""
+    root = np.sqrt(scale)
+    rates, vectors = np.linalg.eigh(np.diag(decay) - np.outer(root, root))
+    return coefficients(rates, -((root @ vectors) ** 2), rounds)
+
+
+def worst_influence(column: np.ndarray, gap: int, turns: int) -> np.ndarray:
+    """Each round's entry of L·x for the worst user, who takes part as early and as often as allowed.
+
+    Its norm is the run's sensitivity. That user is the worst only while the coefficients are non-negative
+    and non-increasing.
+    """
+    influence = np.zeros_like(column)
+    for start in range(0, min(gap * turns, len(column)), gap):
+        influence[start:] += column[: len(column) - start]
+    return influence
+
+
+def optimised(buffers: int, rounds: int, gap: int, turns: int) -> tuple[np.ndarray, np.ndarray]:
+    """The decays and scales with the least mean squared error in the model, at equal sensitivity."""
+    from scipy import optimize, special
+
+    def unpacked(free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # Scales that add up to under 1 keep the coefficients non-increasing.
+        return special.expit(free[:buffers]), special.softmax(np.append(free[buffers:], 0.0))[:-1]
+
+    def error(free: np.ndarray) -> float:
+        decay, scale = unpacked(free)
+        piled = np.cumsum(np.cumsum(inverse_coefficients(decay, scale, rounds)) ** 2).mean()
+        return math.log(
+            piled * np.square(worst_influence(coefficients(decay, scale, rounds), gap, turns)).sum()
+        )
+
+    start = np.concatenate([np.linspace(0, math.log(gap + 1), buffers), np.linspace(-1, -3, buffers)])
+    return unpacked(optimize.minimize(error, start, method="L-BFGS-B", bounds=[(-15, 15)] * len(start)).x)
+
+
+@dataclass(frozen=True)
+class Blt(Noise):
+    buffers: int = 3
+    decay: tuple[float, ...] | None = None
+    scale: tuple[float, ...] | None = None
+
+    needs_turn_cap = True
+
+    def __post_init__(self) -> None:
+        between("noise.buffers", self.buffers, 1, 8)
+        if self.decay is not None or self.scale is not None:
+            decay, scale = self.decay or (), self.scale or ()
+            require(
+                0 < len(decay) == len(scale) <= 8
+                and all(0 < v <= 1 for v in (*decay, *scale))
+                and sum(scale) <= 1,
+                "noise.decay and noise.scale need as many numbers each (up to 8), all in (0, 1], with the scales "
+                "adding up to at most 1: otherwise the sensitivity formula does not hold. Null optimises them.",
+            )
+
+    def filled(self, setting: Setting) -> dict[str, Any]:
+        if self.decay is not None:
+            return {}
+        decay, scale = optimised(self.buffers, setting.schedule.rounds, *_pattern(setting))
+        return {"noise.decay": decay.tolist(), "noise.scale": scale.tolist()}
+
+    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+        decay, scale = np.array(self.decay), np.array(self.scale)
+        return Correlated(noise_multiplier, decay, scale, setting.schedule.rounds, *_pattern(setting))
+
+
+def _pattern(setting: Setting) -> tuple[int, int]:
+    """The gap and the cap that the sampler enforces."""
+    sampler, schedule = setting.sampler, setting.schedule
+    if not isinstance(sampler, MinSeparation):
+        raise InputError(
+            "noise=blt needs turns that are a known number of rounds apart: use sampler=min_separation."
+        )
+    require(not setting.spending.uneven, "noise=blt shapes its own noise over the rounds: use spending=even.")
+    require(
+        not setting.adaptive_clip,
+        "noise=blt cancels earlier noise, which needs one clip norm: use clip=fixed.",
+    )
+    between("rounds", schedule.rounds, 1, _MOST_ROUNDS)
+    return sampler.separation(schedule), min(
+        setting.turn_cap or schedule.rounds, sampler.most_turns(schedule)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Correlated:
+    """Round t emits a Gaussian whose sensitivity is the worst user's influence on it. These compose exactly
+    into the one Gaussian of the analysis, and a run that stops early has paid for its own rounds only."""
+
+    noise_multiplier: float
+    decay: np.ndarray
+    scale: np.ndarray
+    rounds: int
+    gap: int
+    turns: int
+
+    correlated = True
+
+    @property
+    def std(self) -> float:
+        return self.noise_multiplier * float(np.linalg.norm(self._inverse))
+
+    @property
+    def drift(self) -> float:
+        return self.noise_multiplier * float(np.linalg.norm(np.cumsum(self._inverse)))
+
+    @cached_property
+    def turn(self) -> Event:
+        """However many turns a client ends up taking, as many of these cover them."""
+        shares = [
+            np.square(worst_influence(self._column, self.gap, k)).sum() / k for k in range(1, self.turns + 1)
+        ]
+        return Gaussian(self.noise_multiplier / math.sqrt(max(shares)))
+
+    def planned(self, number: int, state: State) -> Event:
+        return Gaussian(self.noise_multiplier / self._influence[number - 1])
+
+    def first(self, count: int, wrap: Wrap) -> Event:
+        return wrap(Gaussian(self.noise_multiplier / float(np.linalg.norm(self._influence[:count]))))
+
+    def add(
+        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
+    ) -> tuple[np.ndarray, State, Event]:
+        buffers = state.get("server.noise_buffers", np.zeros((len(self.decay), len(exact))))
+        # An abandoned round keeps its place, as a sum of zeros that was never shown. Otherwise two turns
+        # could come closer than the gap.
+        for step in range(int(state.get("server.noise_round", 0)) + 1, number + 1):
+            influence = self._influence[step - 1]
+            fresh, event = GaussianNoise().draw(
+                len(exact), self.noise_multiplier, influence, stream.child(step)
+            )
+            noise = fresh - np.einsum("j,jd->d", self.scale, buffers)
+            buffers = self.decay[:, None] * buffers + noise
+        # The buffers would let their reader take noise out of the model, so they end with the run.
+        kept = buffers if number < self.rounds else buffers[:, :0]
+        return exact + noise, {"server.noise_buffers": kept, "server.noise_round": np.array(number)}, event
+
+    @cached_property
+    def _column(self) -> np.ndarray:
+        return coefficients(self.decay, self.scale, self.rounds)
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        return inverse_coefficients(self.decay, self.scale, self.rounds)
+
+    @cached_property
+    def _influence(self) -> np.ndarray:
+        return np.maximum(worst_influence(self._column, self.gap, self.turns), 1e-6)

@@ -1,0 +1,148 @@
+"""Noise distributions. The call that draws noise returns the event that describes it.
+
+The samplers work in floating point, so they only approximate the distributions of the proofs.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fedpriv.accounting import events
+from fedpriv.accounting.events import Event
+from fedpriv.core.errors import InputError
+from fedpriv.core.randomness import SecretStream
+from fedpriv.mechanisms.noise.server_noise import Independent, Process
+from fedpriv.mechanisms.noise.spending import Even
+from fedpriv.mechanisms.samplers import Sampler, Schedule
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The parts of a run that noise may depend on."""
+
+    schedule: Schedule
+    sampler: Sampler
+    turn_cap: int | None
+    spending: Even
+    adaptive_clip: bool
+
+
+class Noise:
+    """A part of the `noise` group."""
+
+    norm_order: ClassVar[int] = 2
+    """The norm in which updates must be clipped."""
+    needs_turn_cap: ClassVar[bool] = False
+
+    def default_accountant(self, needs_delta: bool) -> str:
+        return "rdp"
+
+    def filled(self, setting: Setting) -> dict[str, Any]:
+        """Values for its own null keys."""
+        return {}
+
+    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+        """This noise as the server adds it."""
+        raise InputError("This `noise` is shared among clients: use privacy=distributed, or noise=gaussian.")
+
+
+class RealNoise(Noise):
+    """Drawn afresh by one party: the server, or a client for its own vector."""
+
+    spread: ClassVar[float] = 1.0
+    """The std at scale 1."""
+
+    def event(self, scale: float, sensitivity: float) -> Event:
+        raise NotImplementedError
+
+    def draw(
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        raise NotImplementedError
+
+    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+        return Independent(self, noise_multiplier, sensitivity, setting.spending, setting.schedule.rounds)
+
+
+@dataclass(frozen=True)
+class GaussianNoise(RealNoise):
+    def event(self, scale: float, sensitivity: float) -> Event:
+        return events.Gaussian(scale / sensitivity)
+
+    def draw(
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        return stream.generator().normal(0.0, scale, size), self.event(scale, sensitivity)
+
+
+@dataclass(frozen=True)
+class LaplaceNoise(RealNoise):
+    """Pure ε-DP for vectors clipped in L1 (Dwork et al. 2006). The multiplier is the Laplace scale."""
+
+    norm_order = 1
+    spread = math.sqrt(2)
+
+    def default_accountant(self, needs_delta: bool) -> str:
+        return "pld" if needs_delta else "pure"
+
+    def event(self, scale: float, sensitivity: float) -> Event:
+        return events.Laplace(scale / sensitivity)
+
+    def draw(
+        self, size: int, scale: float, sensitivity: float, stream: SecretStream
+    ) -> tuple[np.ndarray, Event]:
+        return stream.generator().laplace(0.0, scale, size), self.event(scale, sensitivity)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Integer noise that many clients add between them, and the integer vector that it hides."""
+
+    std: float
+    """Of one client's share."""
+    honest: int
+    """How many shares the observer is sure not to know."""
+    dimension: int
+    l2_sensitivity: float
+
+
+class IntegerNoise(Noise):
+    def sum_event(self, shares: Shares) -> Event:
+        raise NotImplementedError
+
+    def draw_share(self, shares: Shares, generator: np.random.Generator) -> tuple[np.ndarray, Event]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SkellamNoise(IntegerNoise):
+    """The difference of two Poisson draws. Shares add up to a Skellam variable exactly."""
+
+    def sum_event(self, shares: Shares) -> Event:
+        l2 = shares.l2_sensitivity
+        return events.Skellam(shares.honest * shares.std**2, l2, min(math.sqrt(shares.dimension) * l2, l2**2))
+
+    def draw_share(self, shares: Shares, generator: np.random.Generator) -> tuple[np.ndarray, Event]:
+        plus, minus = generator.poisson(shares.std**2 / 2, (2, shares.dimension))
+        return plus - minus, self.sum_event(shares)
+
+
+@dataclass(frozen=True)
+class DiscreteGaussianNoise(IntegerNoise):
+    """Drawn by rejection from a discrete Laplace distribution (Canonne, Kamath and Steinke 2020)."""
+
+    def sum_event(self, shares: Shares) -> Event:
+        return events.DiscreteGaussianSum(shares.std, shares.honest, shares.l2_sensitivity, shares.dimension)
+
+    def draw_share(self, shares: Shares, generator: np.random.Generator) -> tuple[np.ndarray, Event]:
+        variance, width = shares.std**2, math.floor(shares.std) + 1
+        kept, missing = [], shares.dimension
+        while missing > 0:
+            plus, minus = generator.geometric(-math.expm1(-1 / width), (2, missing * 3 // 2 + 16))
+            candidates = plus - minus
+            chance = np.exp(-((np.abs(candidates) - variance / width) ** 2) / (2 * variance))
+            kept.append(candidates[generator.random(len(candidates)) < chance][:missing])
+            missing -= len(kept[-1])
+        return np.concatenate(kept), self.sum_event(shares)

@@ -1,0 +1,1 @@
+"""From settings to a plan: requirements, noise calibration and the privacy statement."""

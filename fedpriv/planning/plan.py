@@ -1,0 +1,238 @@
+"""The plan: the parts of one run, assembled from settings in which nothing is left to choose.
+
+The server and every client assemble the same plan from the same settings, so a device can work out for
+itself what a request will cost it.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedpriv.accounting.accounts import Account, Charge
+from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted, to_json
+from fedpriv.core.errors import require
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.core.vectors import Layout
+from fedpriv.engines.base import DpSgd
+from fedpriv.mechanisms.clipping import L1, ClipRule, Fixed
+from fedpriv.mechanisms.mechanism import Influence, Mechanism, State
+from fedpriv.mechanisms.personal_budgets import Tier, TieredPoisson
+from fedpriv.mechanisms.placements import Placement, Streams
+from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule
+from fedpriv.mechanisms.trust_models import Budget, Site
+from fedpriv.planning.settings import Settings
+from fedpriv.secagg.base import Summation, SumTerms
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    layout: Layout
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        top = self.settings.top
+        assert top.client is not None and top.cohort is not None
+        return Schedule(top.client, top.cohort, top.rounds)
+
+    @property
+    def secret_sample(self) -> Amplification | None:
+        """Set where the user-level guarantee rests on nobody learning who was sampled."""
+        return self.settings.privacy.secret_sample(self.settings.sampler)
+
+    @property
+    def participation_cap(self) -> int | None:
+        return self.settings.privacy.max_participations
+
+    @property
+    def norm_order(self) -> int:
+        """The norm in which updates are clipped."""
+        return self.settings.noise.norm_order if self.settings.user_budget else 2
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        if self.tiers[0].rate is None:
+            return self.settings.sampler
+        return TieredPoisson(np.array(self.settings.tiers.factors)[self.membership])
+
+    @cached_property
+    def tiers(self) -> list[Tier]:
+        return self.settings.tiers.each() or [Tier(self.settings.privacy.epsilon)]
+
+    @cached_property
+    def membership(self) -> np.ndarray:
+        """Each client's tier, where there are tiers."""
+        return self.settings.tiers.membership(self.schedule.population, self._public.child("tiers"))
+
+    @cached_property
+    def placement(self) -> Placement:
+        mode = self.settings.privacy
+        return self.settings.codec.placed(mode.placement(self.site, mode.noise_multiplier or 0.0), self.site)
+
+    @cached_property
+    def mechanism(self) -> Mechanism:
+        settings, placement, cohort = self.settings, self.placement, self.schedule.expected_cohort
+        require(
+            not placement.too_coarse,
+            f"secagg.bits={placement.bits} is too few for this many clients, this noise and this model: "
+            "rounding would drown the updates. Raise it.",
+        )
+        clipper = self._clip_rule.clipper(
+            settings.codec.coded(self.layout), cohort, placement.sum_noise_std(cohort)
+        )
+        return Mechanism(self.layout, settings.codec, clipper, placement, cohort, self.norm_order)
+
+    @cached_property
+    def summation(self) -> Summation:
+        placement = self.mechanism.placement
+        fewest = self.settings.privacy.min_survivors(self.site)
+        terms = SumTerms(placement.length, placement.bits, fewest, insist=self.secret_sample is not None)
+        summation = self.settings.secagg.summation(terms, self.schedule.expected_cohort)
+        return self.settings.codec.summed(summation, placement)
+
+    @cached_property
+    def dpsgd(self) -> DpSgd | None:
+        budget, given = self.settings.record_budget, self.settings.dpsgd
+        if budget is None:
+            return None
+        clip_norm = self.settings.clip.norm if self.settings.privacy.unit == "record" else given.clip_norm
+        assert (
+            clip_norm
+            and budget.noise_multiplier
+            and given.sample_rate
+            and given.steps
+            and given.expected_batch
+        )
+        return DpSgd(clip_norm, budget.noise_multiplier, given.sample_rate, given.steps, given.expected_batch)
+
+    @cached_property
+    def accounts(self) -> tuple[Account, ...]:
+        """The first is the headline."""
+        settings, mode, method = self.settings, self.settings.privacy, self.settings.accountant
+        accounts = []
+        if user := settings.user_budget:
+            terms = ("user", mode.observers, mode.adjacency(settings.sampler), self.delta(user), method)
+            accounts += [
+                Account(t.account, *terms, t.epsilon, None, self._filter_order, t.index) for t in self.tiers
+            ]
+        if record := settings.record_budget:
+            most = (self.participation_cap or self.schedule.rounds) if self.secret_sample else None
+            terms = ("record", ("server", "others"), "add_remove", self.delta(record), method)
+            accounts.append(Account("record", *terms, record.epsilon, most))
+        return tuple(accounts)
+
+    def delta(self, budget: Budget) -> float:
+        return 0.0 if self.settings.accountant == "pure" else budget.delta or 0.0
+
+    @cached_property
+    def client_events(self) -> dict[str, Event]:
+        """The noise that each client must report having drawn, by account."""
+        events = {"user": self.placement.client_event, "record": self.dpsgd.event if self.dpsgd else None}
+        return {name: event for name, event in events.items() if event is not None}
+
+    @property
+    def server_event(self) -> Event | None:
+        """The most that the server's noise lets one turn cost, with no help from sampling."""
+        return None if self.placement.process is None else self.placement.process.turn
+
+    @property
+    def charges_everyone(self) -> bool:
+        """Whether every user pays for every round. If not, a user pays for each turn."""
+        return self.secret_sample is not None or bool(
+            self.placement.process and self.placement.process.correlated
+        )
+
+    def charges(self, cohort: np.ndarray, server_event: Event | None) -> list[Charge]:
+        """What a round costs. Whoever is asked pays, whether or not an answer arrives."""
+        charges = [Charge(name, event, cohort) for name, event in self.client_events.items()]
+        for tier in self.tiers if server_event is not None else ():
+            assert server_event is not None
+            asked = cohort if tier.index is None else cohort[self.membership[cohort] == tier.index]
+            payers = None if self.charges_everyone else asked
+            charges.append(Charge(tier.account, self._charged(tier, server_event), payers))
+        return charges
+
+    def first(self, account: str, count: int) -> Event:
+        """What an account is charged for the first `count` rounds, or turns."""
+        if account == "record":
+            assert self.dpsgd
+            return Repeated(count, self.dpsgd.event)
+        if (event := self.placement.client_event) is not None:
+            return Repeated(count, event)
+        assert self.placement.process
+        (tier,) = (tier for tier in self.tiers if tier.account == account)
+        return self.placement.process.first(count, lambda event: self._charged(tier, event))
+
+    def influence(self, clients: np.ndarray, sizes: np.ndarray) -> Influence:
+        cap, tiers = self.settings.top.weight_cap, self.settings.tiers
+        limits = (
+            np.array(tiers.factors)[self.membership[clients]]
+            if tiers.epsilons and tiers.by == "clip"
+            else None
+        )
+        return Influence(None if cap is None else np.minimum(sizes / cap, 1.0), limits)
+
+    def clip_norm(self, state: State) -> float | None:
+        """The norm that bounds the headline's unit."""
+        return (
+            self.settings.clip.norm
+            if self.settings.privacy.unit == "record"
+            else self.mechanism.clip_norm(state)
+        )
+
+    def noise_norm(self, state: State) -> float:
+        """About how long the user-level noise in a round's estimate is."""
+        mechanism, cohort = self.mechanism, self.schedule.expected_cohort
+        std = mechanism.placement.sum_noise_std(cohort) / cohort * (mechanism.clip_norm(state) or 0.0)
+        return std * math.sqrt(self.site.dimension)
+
+    def streams(self, secret: SecretStream, number: int) -> Streams:
+        return Streams(self._public.child("round", number), secret.child("round", number))
+
+    def context(self, number: int) -> bytes:
+        """Names this round of this run in protocol messages, with the noise that each client adds. So clients who
+        were told of different noise cannot agree on keys, and none is summed with others who add less."""
+        drawn = " ".join(to_json(event) for event in self.client_events.values())
+        return (
+            f"{self.settings.top.public_seed}/{number}/{hashlib.sha256(drawn.encode()).hexdigest()}".encode()
+        )
+
+    @cached_property
+    def _clip_rule(self) -> ClipRule:
+        """Under record-level DP `clip` bounds examples, not updates. Integers need some bound all the same."""
+        settings = self.settings
+        if settings.clip.norm is not None and settings.privacy.unit != "record":
+            return L1(settings.clip.norm) if self.norm_order == 1 else settings.clip
+        return Fixed(settings.secagg.max_norm if settings.secagg.modular else None)
+
+    @cached_property
+    def site(self) -> Site:
+        settings, extra = self.settings, self._clip_rule.extra
+        dimension = settings.codec.coded(self.layout).dimension + extra
+        shape = (self.schedule, settings.sampler, self.participation_cap, settings.spending, bool(extra))
+        return Site(*shape, dimension, settings.noise, settings.secagg)
+
+    @property
+    def _public(self) -> PublicStream:
+        assert self.settings.top.public_seed is not None
+        return PublicStream.from_seed(self.settings.top.public_seed)
+
+    @property
+    def _filter_order(self) -> float | None:
+        """The order that would be best for even spending. It depends on the settings alone."""
+        if not self.settings.spending.filtered:
+            return None
+        from fedpriv.accounting import rdp  # slow to load, and Ray's workers never need it
+
+        return rdp.best_order(
+            counted([self.first("user", self.schedule.rounds)]), self.delta(self.settings.privacy)
+        )
+
+    def _charged(self, tier: Tier, event: Event) -> Event:
+        event = tier.narrowed(event)
+        if tier.rate is not None:
+            return PoissonSampled(tier.rate, event)
+        return self.settings.sampler.amplify(event, self.schedule) if self.secret_sample else event

@@ -1,0 +1,145 @@
+"""What a run leaves for people and programs: its config, its statement, its model and its summary."""
+
+import contextlib
+import dataclasses
+import json
+import platform
+import statistics
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from typing import Any
+
+import yaml
+from safetensors.torch import save
+from torch import Tensor
+
+from fedpriv.accounting.ledger import Ledger
+from fedpriv.core.vectors import Layout
+from fedpriv.core.version import __version__
+from fedpriv.federation.checkpoint import Checkpoint
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.statement import EXPERIMENT, Statement, as_json, statement
+from fedpriv.runs import diagnostics as profile
+from fedpriv.runs import folder as files
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.workload import Workload
+
+_PACKAGES = (
+    "torch",
+    "numpy",
+    "dp-accounting",
+    "opacus",
+    "flwr",
+    "ray",
+    "hydra-core",
+    "randomgen",
+    "cryptography",
+    "transformers",
+    "peft",
+    "kymatio",
+)
+
+
+def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
+    """What is known before round one, so that even a killed run has a report."""
+    write_description(folder, plan.settings.values, workload, statement(plan, workload.data.caveats))
+
+
+def write_description(
+    folder: RunFolder, values: Mapping[str, Any], workload: Workload, words: Statement
+) -> None:
+    """The config, the schema and the statement."""
+    versions = {"fedpriv": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    notice = "" if values["seed"] is None else f"# {EXPERIMENT}\n"
+    config = {"format": files.FORMAT, **values, "versions": versions}
+    folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    if workload.data.schema is not None:
+        folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
+    about = {
+        "format": files.FORMAT,
+        **dataclasses.asdict(words),
+        "trainable_weights": Layout.of(workload.model).dimension,
+    }
+    folder.write(files.STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
+
+
+def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str) -> dict[str, Any]:
+    """Write the model and the summary from the ledger as it is on disk, and return the summary."""
+    settings = plan.settings
+    with Ledger(folder.ledger) as ledger:
+        weights = settings.server.result(Checkpoint.from_bytes(ledger.checkpoint()).server)
+        guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
+    scores = workload.score(weights)
+    experiment = settings.top.seed is not None
+    write_model(folder, workload, weights, guarantees, experiment)
+    folder.write_lines(files.METRICS, history)
+    diagnostics = folder.lines(files.DIAGNOSTICS)
+
+    def median(key: str) -> float | None:
+        values = [row[key] for row in diagnostics if isinstance(row.get(key), int | float)]
+        return statistics.median(values) if values else None
+
+    # The protocol's messages grow with the realised cohort, which a secret sample must not give away.
+    telling = plan.secret_sample is not None and settings.secagg.shows_neighbours
+    summary = {
+        "format": files.FORMAT,
+        "status": status,
+        "experiment": experiment,
+        "rounds": rounds,
+        "abandoned_rounds": sum(bool(row.get("abandoned")) for row in history),
+        "accuracy": scores.get("accuracy"),
+        "scores": scores,
+        "split": settings.eval.split,
+        "guarantees": guarantees,
+        "privacy": settings.name("privacy"),
+        "sampler": settings.name("sampler"),
+        "population": plan.schedule.population,
+        "cohort": plan.schedule.expected_cohort,
+        "noise_multiplier": settings.privacy.noise_multiplier if plan.accounts else None,
+        "max_participations": plan.participation_cap,
+        "seconds_per_round": median("seconds"),
+        "bytes_up": None if telling else median("bytes_up"),
+        "bytes_down": None if telling else median("bytes_down"),
+        "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
+    }
+    write_profile(folder, workload, weights, rounds)
+    folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    return summary
+
+
+def write_model(
+    folder: RunFolder,
+    workload: Workload,
+    weights: Tensor,
+    guarantees: list[dict[str, object]],
+    experiment: bool,
+) -> None:
+    about = {
+        "format": files.FORMAT,
+        "task": dataclasses.asdict(workload.data.task),
+        "guarantees": guarantees,
+        "experiment": experiment,
+    }
+    tensors = {name: t.contiguous().clone() for name, t in workload.model_with(weights).state_dict().items()}
+    folder.write(files.MODEL, save(tensors, {"format": "pt", "fedpriv": json.dumps(about)}))
+    for name, content in workload.adapter(weights, json.dumps(about)).items():
+        (folder.path / "adapter").mkdir(exist_ok=True)
+        RunFolder(folder.path / "adapter").write(name, content)
+
+
+def write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
+    found: dict[str, Any] = {"format": files.FORMAT, "outside_guarantee": True, "rounds": rounds}
+    parts: dict[str, Callable[[], object]] = {
+        "partition": lambda: profile.partition(workload),
+        "classes": lambda: profile.classes(workload, weights),
+        "clients": lambda: profile.spread(workload, weights),
+    }
+    for name, part in parts.items():
+        try:
+            found[name] = part()
+        except Exception as error:  # real devices keep their data, and no picture is worth a run's summary
+            found.setdefault("missing", {})[name] = f"{type(error).__name__}: {error}"[:500]
+    folder.write(files.PROFILE, json.dumps(found, ensure_ascii=False), private=True)

@@ -1,0 +1,150 @@
+"""What is trained and on what: the data, the model and the loss, loaded and checked before anything is spent."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpriv.core.errors import InputError
+from fedpriv.core.randomness import PublicStream
+from fedpriv.core.task import TaskSpec
+from fedpriv.core.vectors import Layout
+from fedpriv.data.base import Clients, DataRequest, Examples, FederatedData
+from fedpriv.engines.base import Loss
+from fedpriv.engines.validate import check_model
+from fedpriv.models import tasks
+from fedpriv.models.feature_cache import as_features
+from fedpriv.models.frozen import FrozenFront
+from fedpriv.models.own_scores import named_loss, named_metrics
+from fedpriv.models.pretrained.tuning import adapter_files, has_adapter
+from fedpriv.planning.settings import Settings
+from fedpriv.runs import backbones
+from fedpriv.runs.pretraining import pretrain
+from fedpriv.runs.public import PublicSplit
+
+_EXAMPLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    data: FederatedData
+    model: nn.Module
+    loss: Loss
+    device: torch.device
+    example: tuple[np.ndarray, np.ndarray]
+    metrics: Mapping[str, tasks.Metric] = field(default_factory=dict)
+    public: Examples | None = None
+    """The declared public split, in the same form as the clients' examples. No client holds it."""
+    whole: FrozenFront | None = None
+    """Where the examples are cached features and `model` is only the head: the network that it ends."""
+
+    def model_with(self, weights: Tensor) -> nn.Module:
+        """The whole trained model. It takes raw prepared inputs, and this workload's examples too."""
+        return _with_weights(self.model if self.whole is None else self.whole, weights)
+
+    def adapter(self, weights: Tensor, about: str) -> dict[str, bytes]:
+        """The files of the LoRA adapter in peft's format, if the model has one. `about` is their metadata."""
+        return adapter_files(self.model_with(weights), about) if has_adapter(self.model) else {}
+
+    def score(self, weights: Tensor) -> dict[str, float]:
+        if self.data.held_out is None:
+            return {}
+        model = _with_weights(self.model, weights)
+        return tasks.evaluate(model, self.data.held_out, self.data.task, self.device, self.loss, self.metrics)
+
+
+def with_public_seed(settings: Settings) -> Settings:
+    """It follows from `seed` where there is one, and does not reveal it.
+
+    Whatever else fixes the first model is filled in too, such as the digest of a backbone's files.
+    """
+    seed = settings.top.seed
+    drawn = PublicStream(os.urandom(32)) if seed is None else PublicStream.from_seed(seed)
+    return backbones.pinned(settings.filled({"public_seed": drawn.seed()}))
+
+
+def load_data(settings: Settings) -> FederatedData:
+    validation = settings.eval.validation_fraction if settings.eval.split == "validation" else None
+    request = DataRequest(
+        settings.top.client, settings.partition, validation, _public(settings).child("data")
+    )
+    return settings.data.load(backbones.with_tokenizer(settings, request))
+
+
+def build_model(settings: Settings, task: TaskSpec) -> nn.Module:
+    """The same first weights wherever it is built."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(_public(settings).child("model").seed())
+        return settings.model.build(task)
+
+
+def load_workload(
+    settings: Settings,
+    data: FederatedData | None = None,
+    model: nn.Module | None = None,
+    loss: Loss | None = None,
+    metrics: Mapping[str, tasks.Metric] | None = None,
+) -> Workload:
+    """What is not given comes from the settings, which need their `public_seed`."""
+    device, split = _device(settings.top.device), PublicSplit.of(settings)
+    if model is None:
+        _ = settings.model  # a misspelt model setting should not wait for the data
+    data = data or load_data(settings)
+    backbones.require_own_tokens(settings, data)
+    model = build_model(settings, data.task) if model is None else copy.deepcopy(model).cpu()
+    if settings.top.convert_batchnorm:
+        from fedpriv.models.batchnorm import replace_batchnorm
+
+        model = replace_batchnorm(model)
+    loss = loss or (named_loss(settings.top.loss) if settings.top.loss else tasks.loss_for(data.task))
+    metrics = named_metrics(settings.top.metrics) | dict(metrics or {})
+    data, whole = dataclasses.replace(data, caveats=backbones.caveats(settings, data)), None
+    if isinstance(model, FrozenFront) and (features := as_features(data, model, device)) is not None:
+        data, whole, model = features, model, model.rest()
+    data, public = split.apply(data, _public(settings).child("public split"))
+    example = _example(data.clients)
+    check_model(model, loss, example, dpsgd=settings.record_budget is not None)
+    if public is not None and split.epochs:
+        pretrain(model, loss, public, split, device, _public(settings).child("pretraining"))
+    workload = Workload(data, model, loss, device, example, metrics, public, whole)
+    if settings.top.metrics:
+        workload.score(Layout.of(model).read(model))  # a metric that raises should not wait for a round
+    return workload
+
+
+def _with_weights(model: nn.Module, weights: Tensor) -> nn.Module:
+    model = copy.deepcopy(model)
+    Layout.of(model).write(weights, model)
+    return model
+
+
+def _public(settings: Settings) -> PublicStream:
+    assert settings.top.public_seed is not None
+    return PublicStream.from_seed(settings.top.public_seed)
+
+
+def _example(clients: Clients) -> tuple[np.ndarray, np.ndarray]:
+    for start in range(0, clients.population, 1024):
+        some = np.arange(start, min(start + 1024, clients.population))
+        some = some[clients.sizes(some) > 0][:_EXAMPLE_ROWS]
+        if len(some):
+            block = clients.block(some)
+            rows = block.rows[:_EXAMPLE_ROWS]
+            return block.x[rows], block.y[rows]
+    raise InputError("Every client is empty: check the `data` settings.")
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if name == "cpu" or (
+        kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count()
+    ):
+        return torch.device(name)
+    raise InputError(f"device={name} is not available here: use auto, cpu, or cuda on a machine with a GPU.")

@@ -1,0 +1,1 @@
+"""Simulated clients on Ray actors."""

@@ -1,0 +1,172 @@
+"""Long-lived Ray actors that each hold one handler. The work of an actor that dies is done again."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from fedpriv.core.errors import RunError, require
+from fedpriv.federation.client import ClientJob
+from fedpriv.runtimes.ray.session import restore_home
+
+Factory = Callable[[ClientJob], Any]
+"""Builds a worker's handler: a callable with a `description`."""
+
+_START_SECONDS = 300
+_TRIES = 4
+
+
+class _Worker:
+    def __init__(self, threads: int) -> None:
+        restore_home()
+        torch.set_num_threads(threads)
+
+    def load(self, factory: Factory, job: ClientJob) -> str:
+        self._handler = factory(job)
+        return str(self._handler.description)
+
+    def call(self, *arguments: Any) -> Any:
+        return self._handler(*arguments)
+
+
+class WorkerPool:
+    """The job, data included, lies once in the object store, and workers read its arrays in place."""
+
+    def __init__(self, factory: Factory, job: ClientJob, workers: int | None) -> None:
+        self.size, self._resources, device = _share_out(workers, job.device)
+        self._factory = factory
+        self._ready: list[Any] = []
+        self._starting: dict[Any, Any] = {}
+        self._trainer = ""
+        try:
+            self._job = ray.put(dataclasses.replace(job, device=device))
+        except (TypeError, RayError) as error:
+            raise _unloadable(error) from error
+        for _ in range(self.size):
+            self._spawn()
+
+    def __enter__(self) -> "WorkerPool":
+        with contextlib.ExitStack() as stack:
+            stack.push(self)
+            self._admit(self.size)
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for actor in [*self._ready, *self._starting.values()]:
+            ray.kill(actor)
+
+    @property
+    def description(self) -> str:
+        return f"{self.size} Ray worker{'s' * (self.size > 1)}; {self._trainer}"
+
+    @property
+    def width(self) -> int:
+        """The workers that can take work now."""
+        self._admit(1)
+        return len(self._ready)
+
+    def map(self, arguments: Sequence[Any], *common: Any) -> Iterator[Any]:
+        """The handler's result for each argument, in order. `common` follows each, and is stored only once."""
+        stored = [ray.put(value) for value in common]
+        calls = [self._submit(index, argument, *stored) for index, argument in enumerate(arguments)]
+        for index, argument in enumerate(arguments):
+            for attempt in range(1, _TRIES + 1):
+                actor, call = calls[index]
+                try:
+                    result = ray.get(call)
+                    break
+                except RayTaskError as error:
+                    raise RunError(f"A worker failed: {_cause(error)}") from error
+                except RayError as error:
+                    if attempt == _TRIES:
+                        raise RunError(
+                            f"Workers died {_TRIES} times on the same clients ({_cause(error)}). If they ran out "
+                            "of memory, lower runtime.workers."
+                        ) from error
+                    self._replace(actor)
+                    calls[index] = self._submit(index, argument, *stored)
+            calls[index] = (None, None)
+            yield result
+
+    def _submit(self, index: int, *arguments: Any) -> tuple[Any, Any]:
+        position = index % self.width
+        actor = self._ready[position]
+        return actor, actor.call.remote(*arguments)
+
+    def _spawn(self) -> None:
+        threads = max(1, int(self._resources["num_cpus"]))
+        actor: Any = (
+            ray.remote(_Worker).options(scheduling_strategy="SPREAD", **self._resources).remote(threads)
+        )
+        self._starting[actor.load.remote(self._factory, self._job)] = actor
+
+    def _replace(self, actor: Any) -> None:
+        """The others carry on meanwhile, also if the cluster no longer has room for a new one."""
+        if actor in self._ready:
+            self._ready.remove(actor)
+            ray.kill(actor)
+            self._spawn()
+
+    def _admit(self, wanted: int) -> None:
+        """Take on the workers that have started, waiting until there are `wanted`."""
+        deaths = 0
+        while self._starting:
+            short = len(self._ready) < wanted
+            done, _ = ray.wait(list(self._starting), timeout=_START_SECONDS if short else 0)
+            if not done:
+                if self._ready:
+                    return
+                raise RunError(
+                    f"No Ray worker started in {_START_SECONDS} s: free some CPUs, or use runtime=inprocess."
+                )
+            try:
+                self._trainer = ray.get(done[0])
+                self._ready.append(self._starting.pop(done[0]))
+            except RayError as error:
+                deaths += 1
+                if not isinstance(error, RayActorError) or deaths >= _TRIES:
+                    raise _unloadable(error) from error
+                del self._starting[done[0]]
+                self._spawn()
+
+
+def _share_out(workers: int | None, device: torch.device) -> tuple[int, dict[str, float], torch.device]:
+    """How many workers, what each may use, and the device as a worker names it."""
+    cluster = ray.cluster_resources()
+    cpus, gpus = cluster.get("CPU", 0), cluster.get("GPU", 0) * (device.type == "cuda")
+    require(cpus >= 1, "The Ray cluster has no CPU to work on: add a node, or use runtime=inprocess.")
+    require(
+        device.type != "cuda" or gpus >= 1,
+        "The Ray cluster has no GPU: use device=cpu, or runtime=inprocess.",
+    )
+    count = workers or int(gpus or cpus)
+    require(count <= 16 * cpus, f"runtime.workers={count} is too many for {cpus:g} CPUs: lower it.")
+    smallest = min(
+        node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]
+    )
+
+    def each(total: float) -> float:
+        """A fraction that packs whole units without a remainder."""
+        return int(1e4 / -(-count // total)) / 1e4
+
+    resources = {"num_cpus": min(cpus // count, smallest) if cpus >= count else each(cpus)}
+    if gpus:
+        resources["num_gpus"] = each(gpus)
+    return count, resources, torch.device(device.type)
+
+
+def _cause(error: BaseException) -> str:
+    text = str(getattr(error, "cause", None) or error).strip()
+    return text.splitlines()[-1] if text else type(error).__name__
+
+
+def _unloadable(error: BaseException) -> RunError:
+    return RunError(
+        f"The workers could not load the job ({_cause(error)}). The model, loss and data must be importable on "
+        "every node; runtime=inprocess has no such need."
+    )

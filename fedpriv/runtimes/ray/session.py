@@ -1,0 +1,119 @@
+"""Starts a private Ray instance, or joins a cluster, without a word to any other host."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from fedpriv.core.errors import RunError, require
+
+INLINE_BYTES = 2**20
+"""A private instance sends less than this inside a call or its answer, which spares trips to the object store."""
+
+_REAL_HOME = "FEDPRIV_REAL_HOME"
+
+
+def ray_installed() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def require_ray() -> None:
+    require(
+        ray_installed(),
+        "This runtime needs Ray, which is not installed: install fedpriv's `sim` extra, or use runtime=inprocess.",
+    )
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None = None) -> Iterator[None]:
+    """A Ray that is already running in this process is used as it is, and left running."""
+    require_ray()
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            if address is None:
+                _start(Path(stack.enter_context(_scratch())), stack)
+            else:
+                _join(address, stack)
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
+            where = "start" if address is None else f"be joined at runtime.address={address}"
+            raise RunError(f"Ray could not {where} ({error}). runtime=inprocess needs no Ray.") from error
+        yield
+
+
+def restore_home() -> None:
+    """For workers, which inherit the stand-in home folder of a private instance."""
+    if _REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[_REAL_HOME]
+
+
+def _start(scratch: Path, stack: contextlib.ExitStack) -> None:
+    # Ray's head asks the cloud metadata addresses which cloud it is on, even with usage statistics off,
+    # unless it finds a cluster file in its home folder.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    home = {"HOME": str(scratch), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    stack.enter_context(_environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **_authentication()}))
+    import ray
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read on import, which may have come before the switch above
+    stack.callback(ray.shutdown)
+    with _environment(home), warnings.catch_warnings(action="ignore"):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            _temp_dir=str(scratch),
+            _system_config={"max_direct_call_object_size": INLINE_BYTES},
+        )
+
+
+def _join(address: str, stack: contextlib.ExitStack) -> None:
+    import ray
+
+    stack.callback(ray.shutdown)
+    with warnings.catch_warnings(action="ignore"):
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+
+
+@functools.cache
+def _authentication() -> dict[str, str]:
+    """A token, since any local user can reach a loopback port. Ray reads it once, on import: so there is one for
+    the life of the process, and none if the user's own code imported Ray first."""
+    if "ray" in sys.modules:
+        return {}
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    }
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    # Ray puts sockets in here, and their paths are limited to about 100 bytes.
+    parent = None if len(tempfile.gettempdir()) < 24 or os.name != "posix" else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="fp", dir=parent, ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

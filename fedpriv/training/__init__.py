@@ -1,1 +1,0 @@
-"""Client trainers and server optimisers."""
