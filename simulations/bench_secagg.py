@@ -19,7 +19,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedpriv.secagg.protocol import Graph, Policy, Server, derive_graph, respond, shamir
+from fedpriv.secagg.protocol import ClientLimits, Graph, Server, derive_graph, respond, shamir
 
 BITS = 32
 LEVELS = 2**22
@@ -72,7 +72,7 @@ def quantise(vector: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def run_fedpriv(problem: Problem) -> Cost:
     cohort, dimension = problem.vectors.shape
     fewest = cohort - len(problem.dropped)
-    policy, context = Policy(cohort, fewest, DROPOUT, COLLUSION), b"benchmark"
+    policy, context = ClientLimits(cohort, fewest, DROPOUT, COLLUSION), b"benchmark"
     states: dict[int, bytes] = {}
     cost, rng, plain_sum = Cost(), np.random.default_rng(1), np.zeros(dimension, np.int64)
 

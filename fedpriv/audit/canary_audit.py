@@ -11,7 +11,7 @@ from fedpriv.audit import bounds, observers
 from fedpriv.audit.canaries import Canaries, CanaryTransport, WithExtras
 from fedpriv.audit.directions import Directions
 from fedpriv.audit.observers import Scores
-from fedpriv.audit.options import Options
+from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.runs import Subject
 from fedpriv.core.errors import InputError, require
 from fedpriv.mechanisms.personal_budgets import Tier
@@ -35,7 +35,7 @@ _SIZED_BY_THE_FEDERATION = {
 }
 
 
-def check(plan: Plan, options: Options) -> None:
+def check(plan: Plan, options: AuditSettings) -> None:
     units = [account.unit for account in plan.accounts] or ["user"]
     require(
         options.unit in (None, *units),
@@ -52,7 +52,7 @@ def check(plan: Plan, options: Options) -> None:
     )
 
 
-def audit_canaries(subject: Subject, options: Options) -> dict[str, Any]:
+def audit_canaries(subject: Subject, options: AuditSettings) -> dict[str, Any]:
     plan = subject.plan
     unit = options.unit or (plan.accounts[0].unit if plan.accounts else "user")
     tier = next(tier for tier in plan.tiers if options.tier in (None, tier.index))

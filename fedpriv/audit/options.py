@@ -10,7 +10,7 @@ Attack = Literal["canaries", "membership", "inversion", "memorisation"]
 
 
 @dataclass(frozen=True)
-class Options:
+class AuditSettings:
     attacks: tuple[Attack, ...] = ("canaries", "membership", "inversion", "memorisation")
     canaries: int = 1000
     unit: Literal["user", "record"] | None = None

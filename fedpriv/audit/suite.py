@@ -13,7 +13,7 @@ from fedpriv.accounting.accounts import Guarantee
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.audit import canary_audit, inversion, membership, stored
 from fedpriv.audit.memorisation import Secrets
-from fedpriv.audit.options import Options
+from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.runs import Compose, NotApplicable, Subject
 from fedpriv.core.errors import InputError
 from fedpriv.core.version import __version__
@@ -34,7 +34,7 @@ class Audit:
 
 def audit(
     values: Mapping[str, Any],
-    options: Options,
+    options: AuditSettings,
     compose: Compose,
     tell: Callable[[str], None] = lambda _: None,
 ) -> Audit:
@@ -73,7 +73,7 @@ def audit(
 class _FinalModel:
     """Membership inference and memorisation, which share their two runs. Creating it trains nothing."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, subject: Subject, options: AuditSettings) -> None:
         self._subject, self._found = subject, dict[str, Any]()
         self._infers = "membership" in options.attacks
         self._split: membership.Split | None = None

@@ -10,7 +10,7 @@ import yaml
 
 from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.audit import stored
-from fedpriv.audit.options import Options
+from fedpriv.audit.options import AuditSettings
 from fedpriv.core.components import parse
 from fedpriv.core.errors import InputError, require
 
@@ -58,7 +58,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _options(overrides: Sequence[str]) -> Options:
+def _options(overrides: Sequence[str]) -> AuditSettings:
     given = {}
     for text in overrides:
         key, _, value = text.lstrip("+").removeprefix("audit.").partition("=")
@@ -68,7 +68,7 @@ def _options(overrides: Sequence[str]) -> Options:
             raise InputError(f"`{text}` is not a setting: write a list as [first,second].") from None
     if isinstance(given.get("attacks"), str):
         given["attacks"] = given["attacks"].split(",")
-    return parse(Options, given, "audit")
+    return parse(AuditSettings, given, "audit")
 
 
 def _settings(arguments: Sequence[str]) -> tuple[dict[str, Any], Path]:

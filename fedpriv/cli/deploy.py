@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
             ("deadline", "for a device to answer"),
             ("wait", "for enough devices to come online"),
         ):
-            default = getattr(jobs.Patience, flag)
+            default = getattr(jobs.Timeouts, flag)
             one.add_argument(
                 f"--{flag}", type=float, default=default, metavar="S", help=f"seconds {job} ({default:g})"
             )
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 def _demo(given: argparse.Namespace) -> None:
     from fedpriv.deploy.demo import demo
 
-    demo(given.overrides, jobs.Patience(given.deadline, given.wait))
+    demo(given.overrides, jobs.Timeouts(given.deadline, given.wait))
 
 
 def _init(given: argparse.Namespace) -> None:
@@ -121,7 +121,7 @@ def _device(given: argparse.Namespace) -> int:
     from fedpriv.deploy.device import node
 
     Bundle.read(given.bundle)
-    policy, settings = node.owners_choices(given.state, given.overrides)
+    policy, settings = node.device_settings(given.state, given.overrides)
     require(
         any(text.startswith("data=") for text in given.overrides),
         "Say where this device's data is, as in data=table data.path=mine.csv.",
@@ -135,9 +135,9 @@ def _device(given: argparse.Namespace) -> int:
 def _run(given: argparse.Namespace) -> int:
     from fedpriv.config.launch import settings_for
 
-    federation, patience = Federation(given.folder), jobs.Patience(given.deadline, given.wait)
+    federation, patience = Federation(given.folder), jobs.Timeouts(given.deadline, given.wait)
     output = settings_for(given.overrides)[1].path.absolute()
-    job = jobs.Job(given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait)
+    job = jobs.Submission(given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait)
     jobs.submit(federation, job)
     return jobs.follow(federation, job)
 

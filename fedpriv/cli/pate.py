@@ -1,15 +1,14 @@
 """`fedpriv pate`: private teachers label public data, and a student learns from their noisy answers."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from fedpriv.config.compose import key_of
+from fedpriv.config.compose import compose_section, help_for, key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.core.components import parse
 from fedpriv.core.errors import require
-from fedpriv.pate.options import Options
+from fedpriv.pate.options import PateSettings
 from fedpriv.runs.folder import Destination
 
 _USAGE = """Train a student on public data from the noisy votes of private teachers.
@@ -21,13 +20,7 @@ usage: fedpriv pate [key=value ...]
   fedpriv pate pate.threshold=0.4                    answer only where 40% of the teachers agree
   fedpriv pate resume=runs/pate                      continue a run; a committed vote is not held again
 
-  pate.teachers         how many; null makes each client a teacher
-  pate.answers          the cap on answers, charged in full; null picks one that suits the budget
-  pate.threshold        the share of the teachers that must agree; null answers every query
-  pate.queries          public examples voted on; null is pate.answers, or twice that with a threshold
-  pate.threshold_noise  the threshold's noise, as a multiple of the answers' ({threshold_noise})
-  pate.student_epochs   passes over the answers ({student_epochs})
-  pate.student_lr       the student's Adam rate ({student_lr})
+{keys}
 
 As in `fedpriv simulate`: data, client, partition, model, train (the teachers' training), secagg, public.fraction,
 privacy.epsilon, privacy.delta, privacy.noise_multiplier (in votes), privacy.accountant, seed, output.
@@ -58,7 +51,7 @@ _WHY_NOT = {
 
 def main(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        print(_USAGE.format(**dataclasses.asdict(Options()), defaults=", ".join(_DEFAULTS)))
+        print(_USAGE.format(keys=help_for("pate"), defaults=", ".join(_DEFAULTS)))
         return 0
     values, destination = pate_settings(argv)
 
@@ -76,9 +69,8 @@ def main(argv: Sequence[str]) -> int:
 
 def pate_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]:
     """The composed settings with their `pate` block, and the folder."""
-    own = dict(_option(text) for text in overrides if key_of(text).partition(".")[0] == "pate")
-    rest = [text for text in overrides if key_of(text).partition(".")[0] != "pate"]
-    options = dataclasses.asdict(parse(Options, own, "pate"))
+    own, rest = compose_section("pate", overrides)
+    options = dataclasses.asdict(parse(PateSettings, own, "pate"))
     keys = {key_of(text) for text in rest}
     resumes = any(key_of(text) == "resume" and not text.endswith("=null") for text in rest)
     defaults = [] if resumes else [text for text in _DEFAULTS if key_of(text) not in keys]
@@ -90,20 +82,7 @@ def pate_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination
         require(applies, f"{key} does not apply to PATE{reason}: remove it.")
     if destination.resume:
         _require_same(own, values.get("pate"), destination)
-    require(
-        values["runtime"]["name"] == "inprocess",
-        f"runtime={values['runtime']['name']} does not apply to PATE, which runs in one process: remove it.",
-    )
     return {**values, "pate": values.get("pate", options)}, destination
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, value = key_of(text).partition(".")[2], text.partition("=")[2]
-    require(bool(name and value), f"`{text}` is not a setting: write key=value, such as pate.answers=300.")
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return name, kind(value)
-    return name, None if value == "null" else value
 
 
 def _require_same(asked: dict[str, Any], stored: dict[str, Any] | None, destination: Destination) -> None:

@@ -16,7 +16,7 @@ from fedpriv.config.compose import compose, groups, key_of
 from fedpriv.core.checks import between
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.experiments.arms import Arm
-from fedpriv.experiments.comparison import Design
+from fedpriv.experiments.comparison import Comparison
 from fedpriv.experiments.space import Choice, Dimension, Search, Span
 from fedpriv.runs.folder import fresh_path
 from fedpriv.runtimes.ray.session import ray_installed
@@ -27,7 +27,7 @@ _SEEDS = 5
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 
 
-def design_for(arguments: Sequence[str]) -> tuple[Design, Path]:
+def design_for(arguments: Sequence[str]) -> tuple[Comparison, Path]:
     for text in arguments:
         require(
             bool(re.fullmatch(r"[^-~=][^=]*=.+", text, re.DOTALL)),
@@ -46,7 +46,7 @@ def design_for(arguments: Sequence[str]) -> tuple[Design, Path]:
     folder = fresh_path() if output is None else Path(output).expanduser()
     seeds, search = _seeds(own.get("seeds"), own.get("seed")), _search(own, frozenset(given))
     shown = shlex.join(["fedpriv", "compare", *(text for text in arguments if key_of(text) != "output")])
-    return Design(arms_for(list(given.values())), seeds, shown, own.get("score"), search), folder
+    return Comparison(arms_for(list(given.values())), seeds, shown, own.get("score"), search), folder
 
 
 def arms_for(overrides: Sequence[str]) -> list[Arm]:

@@ -49,6 +49,46 @@ def compose(overrides: Sequence[str]) -> dict[str, Any]:
     return with_absolute_paths(values)
 
 
+def compose_section(name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values that the `name.key=value` overrides set in conf/`name`.yaml, and the other overrides.
+
+    A section belongs to one command, so config.yaml does not have it. A list may be written without brackets.
+    """
+    own = [text for text in overrides if key_of(text).startswith(f"{name}.")]
+    defaults, cleaned = flattened(defaults_of(name), f"{name}."), {}
+    for text in own:
+        key, value = key_of(text), text.partition("=")[2]
+        if key not in defaults:
+            raise unknown_setting(key, defaults)
+        require(bool(value.strip()) and text[0] != "~", f"{key} has no value: write {key}=VALUE.")
+        if isinstance(defaults[key], list):
+            value = value if value.startswith("[") else f"[{value}]"
+            require(
+                parsed_override(f"{key}={value}") is not None,
+                f"`{text}` is not a setting: write a list as [first,second].",
+            )
+        parsed = parsed_override(f"{key}={value}")
+        single = parsed is not None and not parsed.is_sweep_override()
+        cleaned[key.partition(".")[2]] = f"{key}={value if single else _literal(value)}"
+    try:
+        values: Any = OmegaConf.to_container(_composed([*cleaned.values()], name), resolve=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(f"{' '.join(own)} cannot be read: {str(error).splitlines()[0]}") from None
+    return {key: values[name][key] for key in cleaned}, [text for text in overrides if text not in own]
+
+
+def defaults_of(name: str) -> dict[str, Any]:
+    """The section `name` of conf/`name`.yaml."""
+    values: Any = OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
+    return dict(values[name])
+
+
+def help_for(name: str) -> str:
+    """The keys of conf/`name`.yaml, with their defaults and comments, for a command's help."""
+    rows = re.findall(r"^  (\w+): (.*?)  # (.*)", (CONF / f"{name}.yaml").read_text("utf-8"), re.MULTILINE)
+    return "\n".join(f"  {f'{name}.{key}={default}':<28} {comment}" for key, default, comment in rows)
+
+
 def normalised(overrides: Sequence[str]) -> list[str]:
     """The overrides as Hydra wants them: paths and odd text quoted, and `model._target_` allowed bare."""
     cleaned = [_normalised(text) for text in overrides]
@@ -86,10 +126,10 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _composed(overrides: Sequence[str]) -> DictConfig:
+def _composed(overrides: Sequence[str], name: str = "config") -> DictConfig:
     """Hydra merges the groups' files and then sets the values. The first step is slow, so its result is kept."""
     chosen = tuple(text for text in overrides if not _sets_a_value(text))
-    config: Any = OmegaConf.create(_merged(chosen))
+    config: Any = OmegaConf.create(_merged(name, chosen))
     OmegaConf.set_struct(config, True)
     values = OverridesParser.create().parse_overrides(list(filter(_sets_a_value, overrides)))
     ConfigLoaderImpl._apply_overrides_to_config(values, config)
@@ -102,9 +142,9 @@ def _sets_a_value(override: str) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _merged(overrides: tuple[str, ...]) -> Any:
+def _merged(name: str, overrides: tuple[str, ...]) -> Any:
     with _own_hydra():
-        return OmegaConf.to_container(hydra.compose("config", list(overrides)))
+        return OmegaConf.to_container(hydra.compose(name, list(overrides)))
 
 
 def _normalised(text: str) -> str:
@@ -114,11 +154,11 @@ def _normalised(text: str) -> str:
         bool(equals and value) and not text.startswith("~"),
         f"`{text}` is not a setting: write key=value, such as client=1000, or key=null to unset one.",
     )
-    parsed = _parsed(text)
+    parsed = parsed_override(text)
     plain_path = _PATH_KEY.fullmatch(key) and value != "null" and value[0] not in "'\""
     if plain_path or (parsed is None and key not in groups()):
         text = f"{head}={_literal(value)}"
-        parsed = _parsed(text)
+        parsed = parsed_override(text)
     require(
         parsed is None or not parsed.is_sweep_override(),
         f"{text} gives several values: use `fedpriv compare`, or -m, to run them all.",
@@ -131,7 +171,7 @@ def _normalised(text: str) -> str:
     return text
 
 
-def _parsed(text: str) -> Override | None:
+def parsed_override(text: str) -> Override | None:
     try:
         return OverridesParser.create().parse_overrides([text])[0]
     except HydraException:

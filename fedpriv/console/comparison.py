@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedpriv.accounting.accounts import rounded_up
-from fedpriv.experiments.jobs import Job, Problem
+from fedpriv.experiments.jobs import Problem, RunSpec
 from fedpriv.experiments.results import Results, finished_summary
 from fedpriv.experiments.stats import estimate, paired_tests
 from fedpriv.report.page import score
@@ -49,7 +49,7 @@ class CompareDisplay:
         if self._progress:
             self._progress.update(self._task, completed=self._done)
 
-    def finished(self, job: Job, problem: Problem | None) -> None:
+    def finished(self, job: RunSpec, problem: Problem | None) -> None:
         self._report_skipped()
         self._done += 1
         accuracy = finished_summary(job.folder).get("accuracy")

@@ -16,14 +16,14 @@ from fedpriv.deploy.processes import Child, free_port
 from fedpriv.deploy.server import planning, proxy
 from fedpriv.deploy.server.federation import Federation
 from fedpriv.deploy.server.gateway import Gateway
-from fedpriv.deploy.server.jobs import Patience
+from fedpriv.deploy.server.jobs import Timeouts
 from fedpriv.deploy.server.runner import conduct
 from fedpriv.runs.workload import load_workload, with_public_seed
 
 DEVICES, MOST_DEVICES, ROUNDS = 3, 32, 5
 
 
-def demo(overrides: Sequence[str], patience: Patience) -> None:
+def demo(overrides: Sequence[str], patience: Timeouts) -> None:
     """Each device is dealt the examples that its client has in the simulation."""
     given = {key_of(text) for text in overrides}
     require(

@@ -14,7 +14,7 @@ from typing import Any
 from fedpriv.core.errors import require
 from fedpriv.experiments import results, tuning
 from fedpriv.experiments.arms import Arm, changed, digest, prepared
-from fedpriv.experiments.jobs import Job
+from fedpriv.experiments.jobs import RunSpec
 from fedpriv.experiments.results import MANIFEST, Results, run_folder, title
 from fedpriv.experiments.space import Search
 from fedpriv.experiments.workers import Follower, Workers
@@ -28,7 +28,7 @@ _SCORES = ("accuracy", "rmse", "loss")
 
 
 @dataclass(frozen=True)
-class Design:
+class Comparison:
     arms: Sequence[Arm]
     seeds: Sequence[int]
     command: str = ""
@@ -38,7 +38,7 @@ class Design:
     run_reports: bool = True
 
 
-def compare(design: Design, folder: Path, follower: Follower) -> Results:
+def compare(design: Comparison, folder: Path, follower: Follower) -> Results:
     """However it ends, the tables and the report cover the runs that have finished."""
     folder = folder.absolute()
     _require_ours(folder)
@@ -69,7 +69,7 @@ def compare(design: Design, folder: Path, follower: Follower) -> Results:
 
 
 def _train(
-    design: Design,
+    design: Comparison,
     arms: Sequence[Arm],
     folder: Path,
     manifest: dict[str, Any],
@@ -89,7 +89,7 @@ def _train(
     }
     _save(folder, manifest)
     jobs = [
-        Job(
+        RunSpec(
             f"{title(arm.labels)}, seed {seed}",
             run_folder(folder, manifest["runs"][arm.name], seed),
             changed(arm.values, {**chosen[str(arm.name)], "seed": seed}),
@@ -104,7 +104,7 @@ def _train(
     _save(folder, manifest)
 
 
-def _manifest(design: Design, arms: Sequence[Arm], score: str) -> dict[str, Any]:
+def _manifest(design: Comparison, arms: Sequence[Arm], score: str) -> dict[str, Any]:
     return {
         "format": results.FORMAT,
         "command": design.command,

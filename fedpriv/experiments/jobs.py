@@ -23,7 +23,7 @@ _LOCK_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSpec:
     title: str
     folder: Path
     values: Mapping[str, Any]
@@ -43,7 +43,7 @@ class Problem:
     message: str
 
 
-def perform(job: Job) -> Problem | None:
+def perform(job: RunSpec) -> Problem | None:
     """Whatever goes wrong is returned, so that the other runs go on."""
     try:
         _wait_for(RunFolder(job.folder))
@@ -62,7 +62,7 @@ def perform(job: Job) -> Problem | None:
     return None
 
 
-def _planned(job: Job) -> Run:
+def _planned(job: RunSpec) -> Run:
     run = Run.from_values(job.values, Destination(job.folder))
     if not job.scales:
         return run

@@ -14,7 +14,7 @@ from typing import Any
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import require
 from fedpriv.experiments.arms import Arm, changed, digest, has_key, value_at
-from fedpriv.experiments.jobs import Job, Problem
+from fedpriv.experiments.jobs import Problem, RunSpec
 from fedpriv.experiments.results import LOWER_IS_BETTER, finished_summary, title
 from fedpriv.experiments.space import Choice, Dimension, Search, Span
 from fedpriv.experiments.workers import Workers
@@ -83,7 +83,7 @@ class _Study:
         self._asked: Any = None
         self._trials: list[dict[str, Any]] = []
 
-    def ask(self) -> Job:
+    def ask(self) -> RunSpec:
         number = len(self._trials)
         changes: dict[str, Any] = {}
         scales: dict[str, float] = {}
@@ -99,9 +99,9 @@ class _Study:
         seeds = {"seed": _FIRST_SEED + number, "public_seed": self._arm.values["public_seed"] or _FIRST_SEED}
         values = changed(self._arm.values, {**changes, **seeds, "eval.split": "validation"})
         place = self._folder / "tuning" / str(self._arm.name) / f"{number}-{digest(changes, scales)}"
-        return Job(f"{title(self._arm.labels)}, trial {number + 1}", place, values, scales)
+        return RunSpec(f"{title(self._arm.labels)}, trial {number + 1}", place, values, scales)
 
-    def tell(self, job: Job, problem: Problem | None) -> None:
+    def tell(self, job: RunSpec, problem: Problem | None) -> None:
         import optuna
 
         found = finished_summary(job.folder).get("scores", {}).get(self._score)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedpriv.core.errors import require
-from fedpriv.experiments.jobs import Job, Problem, perform
+from fedpriv.experiments.jobs import Problem, RunSpec, perform
 from fedpriv.runtimes.ray.session import ray_session, restore_home
 
 _RETRIES = 2
@@ -23,7 +23,7 @@ class Follower(Protocol):
     def skipped(self, count: int) -> None:
         """So many of the stage's runs had finished before."""
 
-    def finished(self, job: Job, problem: Problem | None) -> None: ...
+    def finished(self, job: RunSpec, problem: Problem | None) -> None: ...
 
 
 class Workers(contextlib.ExitStack):
@@ -34,7 +34,7 @@ class Workers(contextlib.ExitStack):
         self._follower, self._parallel = follower, parallel
         self._on_ray = False
 
-    def do(self, jobs: Sequence[Job]) -> dict[Path, Problem]:
+    def do(self, jobs: Sequence[RunSpec]) -> dict[Path, Problem]:
         """The problem of each job that had one, by its folder."""
         waiting, problems = [job for job in jobs if not job.done], {}
         self._follower.skipped(len(jobs) - len(waiting))
@@ -49,13 +49,13 @@ class Workers(contextlib.ExitStack):
             self.enter_context(ray_session(runtime.get("address")))
             self._on_ray = True
 
-    def _in_turn(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Problem | None]]:
+    def _in_turn(self, jobs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
         for job in jobs:
             if job.values["runtime"]["name"] != "inprocess":
                 self._start_ray(job.values["runtime"])
             yield job, perform(job)
 
-    def _side_by_side(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Problem | None]]:
+    def _side_by_side(self, jobs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
         assert self._parallel is not None
         if not jobs:
             return
@@ -68,7 +68,7 @@ class Workers(contextlib.ExitStack):
         options: Any = {"max_retries": _RETRIES, "max_calls": 0, **share}
         task = ray.remote(**options)(_perform_on_worker)
         waiting = list(reversed(jobs))
-        running: dict[Any, Job] = {}
+        running: dict[Any, RunSpec] = {}
         while waiting or running:
             while waiting and len(running) < width:
                 job = waiting.pop()
@@ -85,7 +85,7 @@ class Workers(contextlib.ExitStack):
                 yield running.pop(call), problem
 
 
-def _perform_on_worker(job: Job) -> Problem | None:
+def _perform_on_worker(job: RunSpec) -> Problem | None:
     restore_home()
     return perform(job)
 

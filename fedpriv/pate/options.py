@@ -1,32 +1,27 @@
-"""The `pate` settings."""
+"""The `pate.*` settings. conf/pate.yaml describes them and holds their defaults."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from fedpriv.core.checks import between, fraction
+from annotated_types import Interval
+
+from fedpriv.config.compose import defaults_of
+from fedpriv.core.bounds import Fraction
 
 MAX_TEACHERS = 1_000_000
 MAX_COUNTS = 10_000_000
-"""Queries times classes: the length of one teacher's ballot."""
+"""Queries times classes: the length of one teacher's vote vector."""
+
+_DEFAULTS = defaults_of("pate")
 
 
 @dataclass(frozen=True)
-class Options:
-    teachers: int | None = None
-    """`None`: each user is a teacher. With a number, each user is sent to one of them at random."""
-    queries: int | None = None
-    answers: int | None = None
-    threshold: float | None = None
-    """The share of all teachers that must agree."""
-    threshold_noise: float = 2.0
-    """Its standard deviation, as a multiple of that of the answers' noise."""
-    student_epochs: int = 30
-    student_lr: float = 0.003
-
-    def __post_init__(self) -> None:
-        between("pate.teachers", self.teachers, 2, MAX_TEACHERS)
-        between("pate.queries", self.queries, 1, MAX_COUNTS)
-        between("pate.answers", self.answers, 1, MAX_COUNTS)
-        fraction("pate.threshold", self.threshold)
-        between("pate.threshold_noise", self.threshold_noise, 0.01, 100)
-        between("pate.student_epochs", self.student_epochs, 1, 100_000)
-        between("pate.student_lr", self.student_lr, 1e-9, 1)
+class PateSettings:
+    teachers: Annotated[int, Interval(ge=2, le=MAX_TEACHERS)] | None = _DEFAULTS["teachers"]
+    """With a number, each user is assigned to one of them at random."""
+    queries: Annotated[int, Interval(ge=1, le=MAX_COUNTS)] | None = _DEFAULTS["queries"]
+    answers: Annotated[int, Interval(ge=1, le=MAX_COUNTS)] | None = _DEFAULTS["answers"]
+    threshold: Fraction | None = _DEFAULTS["threshold"]
+    threshold_noise: Annotated[float, Interval(ge=0.01, le=100)] = _DEFAULTS["threshold_noise"]
+    student_epochs: Annotated[int, Interval(ge=1, le=100_000)] = _DEFAULTS["student_epochs"]
+    student_lr: Annotated[float, Interval(ge=1e-9, le=1)] = _DEFAULTS["student_lr"]

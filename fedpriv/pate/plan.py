@@ -12,7 +12,7 @@ from fedpriv.accounting.events import Event, Gaussian
 from fedpriv.core.components import parse
 from fedpriv.core.errors import one_of, require
 from fedpriv.pate.gnmax import ConfidentGnMax
-from fedpriv.pate.options import MAX_COUNTS, MAX_TEACHERS, Options
+from fedpriv.pate.options import MAX_COUNTS, MAX_TEACHERS, PateSettings
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.public import PublicSplit
 from fedpriv.runs.workload import Workload
@@ -33,8 +33,8 @@ class PatePlan:
     classes: int
 
     @cached_property
-    def options(self) -> Options:
-        return parse(Options, self.settings.values.get("pate", {}), "pate")
+    def options(self) -> PateSettings:
+        return parse(PateSettings, self.settings.values.get("pate", {}), "pate")
 
     @property
     def population(self) -> int:
@@ -87,7 +87,7 @@ class PatePlan:
 
 def check(settings: Settings) -> None:
     """What can be refused before any data is read."""
-    options, split = parse(Options, settings.values.get("pate", {}), "pate"), PublicSplit.of(settings)
+    options, split = parse(PateSettings, settings.values.get("pate", {}), "pate"), PublicSplit.of(settings)
     require(
         settings.name("privacy") == "central",
         f"privacy={settings.name('privacy')} does not apply to PATE, whose server adds the noise: remove it.",

@@ -14,7 +14,7 @@ from fedpriv.secagg.base import Aggregation, Answer, Exchange, Question, Summati
 @dataclass(frozen=True)
 class MaskedSum:
     terms: SumTerms
-    policy: protocol.Policy
+    policy: protocol.ClientLimits
     training_stage = "masked"
 
     @property
@@ -100,7 +100,7 @@ class Masked(Aggregation):
             expected_cohort, self.dropout, self.collusion
         )  # refuses what no graph tolerates
         fewest = max(terms.min_survivors, 1)
-        policy = protocol.Policy(
+        policy = protocol.ClientLimits(
             min_cohort=fewest, min_survivors=fewest, dropout=self.dropout, collusion=self.collusion
         )
         return MaskedSum(terms, policy)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fedpriv.audit.options import Options
+from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.suite import audit
 from fedpriv.core.randomness import SecretStream
 from fedpriv.engines import dpsgd
@@ -34,7 +34,7 @@ def compose(overrides):
 
 def quick_audit(*overrides, canaries=2000, **options):
     """The content of audit.json. `["violation"]` is the verdict."""
-    options = Options(attacks=("canaries",), canaries=canaries, **options)
+    options = AuditSettings(attacks=("canaries",), canaries=canaries, **options)
     return audit(values(*overrides, base=QUICK), options, compose).findings
 
 

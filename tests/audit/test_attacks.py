@@ -5,7 +5,7 @@ import pytest
 
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.audit import membership
-from fedpriv.audit.options import Options
+from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.page import write_audit
 from fedpriv.audit.suite import audit
 from fedpriv.data.base import ArrayClients
@@ -22,7 +22,9 @@ OVERFITTED = (
 
 
 def attacked(attack, *overrides, base=SMALL, **options):
-    return audit(values("seed=0", *overrides, base=base), Options(attacks=(attack,), **options), compose)
+    return audit(
+        values("seed=0", *overrides, base=base), AuditSettings(attacks=(attack,), **options), compose
+    )
 
 
 def test_membership_inference_finds_an_overfitted_model_out():

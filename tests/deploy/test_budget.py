@@ -13,7 +13,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.deploy.device import budget
 from fedpriv.deploy.device.budget import Cost
 from fedpriv.deploy.device.ledger import FILE, open_ledger
-from fedpriv.deploy.device.node import owners_choices
+from fedpriv.deploy.device.node import device_settings
 from fedpriv.deploy.device.policy import Policy
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "device-format-1"
@@ -96,8 +96,8 @@ def test_a_damaged_or_newer_ledger_stops_the_device(tmp_path, damage):
 
 def test_a_policy_is_kept_until_its_owner_changes_it(tmp_path):
     given = ["policy.epsilon=2", "policy.delta=1e-6", "policy.modes=[local,distributed]"]
-    owners_choices(tmp_path, given)[0].write(tmp_path)
-    kept = owners_choices(tmp_path, ["policy.min_cohort=5"])[0]
+    device_settings(tmp_path, given)[0].write(tmp_path)
+    kept = device_settings(tmp_path, ["policy.min_cohort=5"])[0]
     assert kept == Policy(2.0, 1e-6, modes=("local", "distributed"), min_cohort=5)
 
 
@@ -116,4 +116,4 @@ def test_a_policy_is_kept_until_its_owner_changes_it(tmp_path):
 )
 def test_a_bad_policy_is_refused(tmp_path, setting, remedy):
     with pytest.raises(InputError, match=remedy):
-        owners_choices(tmp_path, [setting])
+        device_settings(tmp_path, [setting])

@@ -23,7 +23,7 @@ def wired(folder, **policy):
 def play(run, wires, between=lambda number: None):
     members = [Member(name, name) for name in NAMES]
     with server_identity(), run:
-        fleet = Fleet(wires, run, members, wires.nodes, jobs.Patience(1, 0))
+        fleet = Fleet(wires, run, members, wires.nodes, jobs.Timeouts(1, 0))
         while metrics := run.step(fleet):
             between(metrics["round"])
     return run.summary
@@ -130,7 +130,7 @@ def test_a_resumed_run_keeps_its_devices_through_enrolments_and_revocations(tmp_
     federation = Federation.create(tmp_path / "fed", "localhost:8443")
     federation.enrol(["a", "b", "c", "d"], tmp_path)
     federation.revoke(["b"])
-    job = jobs.Job(["data=synthetic", "privacy=local"], str(tmp_path / "run"), ".", 1, 0)
+    job = jobs.Submission(["data=synthetic", "privacy=local"], str(tmp_path / "run"), ".", 1, 0)
     first, members = conduct.planned(federation, job)
     with first:
         pass

@@ -33,7 +33,7 @@ def log_to_screen() -> None:
     _log.setLevel(logging.INFO)
 
 
-def owners_choices(folder: Path, overrides: Sequence[str]) -> tuple[Policy, dict[str, Any]]:
+def device_settings(folder: Path, overrides: Sequence[str]) -> tuple[Policy, dict[str, Any]]:
     """The folder's policy with the `policy.` keys applied, and the settings that the other keys compose."""
     rules = [text for text in overrides if text.startswith("policy.") and "=" in text]
     rest = [text for text in overrides if text not in rules]

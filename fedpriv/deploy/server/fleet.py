@@ -9,7 +9,7 @@ import numpy as np
 
 from fedpriv.core.errors import RunError
 from fedpriv.deploy.server.federation import Member
-from fedpriv.deploy.server.jobs import Patience
+from fedpriv.deploy.server.jobs import Timeouts
 from fedpriv.federation.messages import Request
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.flower.declines import REASONS
@@ -37,7 +37,7 @@ class Fleet(GridTransport):
         run: Run,
         members: Sequence[Member],
         nodes: Callable[[], dict[str, "Node"]],
-        patience: Patience,
+        patience: Timeouts,
     ) -> None:
         super().__init__(grid, run, [], patience.deadline, remote=True)
         self.description = (

@@ -128,7 +128,7 @@ class _Conductor:
             self._child.stop()
         self._child = None
 
-    def _finish(self, job: jobs.Job, status: int) -> None:
+    def _finish(self, job: jobs.Submission, status: int) -> None:
         self.close()
         self._crashes = 0
         jobs.change(self._federation, status=status)

@@ -17,7 +17,7 @@ _FILE = "run.json"
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     deadline: float = 120.0
     """Seconds for a device to answer one message."""
     wait: float = 600.0
@@ -29,7 +29,7 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class Job:
+class Submission:
     overrides: list[str]
     output: str
     folder: str
@@ -42,9 +42,9 @@ class Job:
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
-def current(federation: Federation) -> Job | None:
+def current(federation: Federation) -> Submission | None:
     path = federation.folder / _FILE
-    return Job(**stored.read_json(path)) if path.exists() else None
+    return Submission(**stored.read_json(path)) if path.exists() else None
 
 
 def change(federation: Federation, **changes: Any) -> None:
@@ -54,7 +54,7 @@ def change(federation: Federation, **changes: Any) -> None:
         stored.write_json(federation.folder / _FILE, dataclasses.asdict(job) | changes)
 
 
-def submit(federation: Federation, job: Job) -> None:
+def submit(federation: Federation, job: Submission) -> None:
     folder = federation.folder
     require(
         stored.is_running(folder), f"No server is running: start one with `fedpriv deploy server {folder}`."
@@ -66,7 +66,7 @@ def submit(federation: Federation, job: Job) -> None:
         stored.write_json(folder / _FILE, dataclasses.asdict(job))
 
 
-def cancel(federation: Federation) -> Job:
+def cancel(federation: Federation) -> Submission:
     job = current(federation)
     require(job is not None and job.status is None, "No run is under way, so there is nothing to cancel.")
     assert job is not None
@@ -74,7 +74,7 @@ def cancel(federation: Federation) -> Job:
     return job
 
 
-def follow(federation: Federation, job: Job) -> int:
+def follow(federation: Federation, job: Submission) -> int:
     """Print the run's output until it is over, through any restart of the server. Ctrl-C cancels it."""
     served, cancelled = True, False
     with (federation.folder / LOG).open(encoding="utf-8", errors="replace") as log:

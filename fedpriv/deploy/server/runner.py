@@ -21,7 +21,7 @@ from fedpriv.runtimes.flower.strategy import PrivateStrategy
 from fedpriv.runtimes.flower.superlink import Link
 
 
-def conduct(run: Run, link: Link, members: Sequence[Member], patience: jobs.Patience) -> None:
+def conduct(run: Run, link: Link, members: Sequence[Member], patience: jobs.Timeouts) -> None:
     require_tensorboard(run.plan.settings.values)
     with Display(run) as display, run, logged(run, display) as watcher:
         display.plan()
@@ -31,7 +31,7 @@ def conduct(run: Run, link: Link, members: Sequence[Member], patience: jobs.Pati
             )
 
 
-def planned(federation: Federation, job: jobs.Job) -> tuple[Run, list[Member]]:
+def planned(federation: Federation, job: jobs.Submission) -> tuple[Run, list[Member]]:
     """A new run takes the devices that are enrolled now, and a resumed one keeps those that it began with."""
     enrolled = {member.name: member for member in federation.members()}
     overrides, folder = job.overrides, RunFolder(Path(job.output))
@@ -65,7 +65,7 @@ def main(folder: Path) -> int:
     job = jobs.current(federation)
     assert job is not None
     run, members = planned(federation, job)
-    conduct(run, connect(federation), members, jobs.Patience(job.deadline, job.wait))
+    conduct(run, connect(federation), members, jobs.Timeouts(job.deadline, job.wait))
     return 0
 
 

@@ -5,10 +5,10 @@ A server that follows the protocol learns the survivors' sum and nothing else ab
 docs/secure-aggregation.md says what one that departs from it can do.
 """
 
-from fedpriv.secagg.protocol.client import Policy, respond
+from fedpriv.secagg.protocol.client import ClientLimits, respond
 from fedpriv.secagg.protocol.errors import Aborted, Rejected
 from fedpriv.secagg.protocol.graph import Graph, derive_graph
 from fedpriv.secagg.protocol.server import Server
 from fedpriv.secagg.protocol.wire import STAGES
 
-__all__ = ["STAGES", "Aborted", "Graph", "Policy", "Rejected", "Server", "derive_graph", "respond"]
+__all__ = ["STAGES", "Aborted", "ClientLimits", "Graph", "Rejected", "Server", "derive_graph", "respond"]

@@ -11,11 +11,11 @@ from fedpriv.secagg.protocol import crypto, masks, shamir, wire
 from fedpriv.secagg.protocol.crypto import KEY_BYTES
 from fedpriv.secagg.protocol.errors import Rejected
 from fedpriv.secagg.protocol.graph import check_tolerances, derive_graph, lowest_threshold
-from fedpriv.secagg.protocol.state import State
+from fedpriv.secagg.protocol.state import ProtocolState
 
 
 @dataclass(frozen=True)
-class Policy:
+class ClientLimits:
     """The least that a client accepts, whatever the server proposes."""
 
     min_cohort: int
@@ -35,7 +35,7 @@ def respond(
     message: bytes,
     state: bytes | None,
     *,
-    policy: Policy,
+    policy: ClientLimits,
     context: bytes,
     bits: int,
     vector: np.ndarray | None = None,
@@ -52,13 +52,13 @@ def respond(
         raise Rejected("The message is not bytes, or is too long.")
     reader = wire.Reader(message)
     binding = wire.read_header(reader, stage, wire.REQUEST, client)
-    old = None if state is None else State.decode(state)
+    old = None if state is None else ProtocolState.decode(state)
 
     if stage == "keys":
         if old is not None and old.binding == binding:
             raise Rejected("The keys stage of this round has been answered already.")
-        terms = wire.Terms.read(reader)
-        current = State(stage, int(client), binding, terms, seat=reader.number())
+        terms = wire.ProtocolParameters.read(reader)
+        current = ProtocolState(stage, int(client), binding, terms, seat=reader.number())
     elif old is None or old.client != client or old.answered != wire.STAGES[wire.STAGES.index(stage) - 1]:
         raise Rejected(f"The {stage} stage is out of order, or has been answered already.")
     else:
@@ -79,7 +79,9 @@ def respond(
     return wire.header(stage, wire.REPLY, client, binding) + body, new.encode()
 
 
-def _advertise(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes, State]:
+def _advertise(
+    reader: wire.Reader, state: ProtocolState, policy: ClientLimits
+) -> tuple[bytes, ProtocolState]:
     reader.end()
     terms = state.terms
     usable = terms.graph.fits(terms.cohort) and terms.dimension > 0 and 2 <= terms.bits <= 64
@@ -90,7 +92,7 @@ def _advertise(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes
     return sealing.public + masking.public, replace(state, own=sealing.secret + masking.secret)
 
 
-def _check_policy(terms: wire.Terms, policy: Policy) -> None:
+def _check_policy(terms: wire.ProtocolParameters, policy: ClientLimits) -> None:
     cohort, graph = terms.cohort, terms.graph
     fewest = max(policy.min_cohort, policy.min_survivors)
     if cohort < fewest:
@@ -107,7 +109,7 @@ def _check_policy(terms: wire.Terms, policy: Policy) -> None:
         raise Rejected(f"A threshold of {graph.threshold} is below this client's minimum of {threshold}.")
 
 
-def _share(reader: wire.Reader, state: State) -> tuple[bytes, State]:
+def _share(reader: wire.Reader, state: ProtocolState) -> tuple[bytes, ProtocolState]:
     seat, binding, graph = state.seat, state.binding, state.terms.graph
     table = reader.table(2 * KEY_BYTES, graph.neighbours(seat, state.terms.cohort))
     reader.end()
@@ -138,7 +140,9 @@ def _share(reader: wire.Reader, state: State) -> tuple[bytes, State]:
     return b"".join(reply), replace(state, own=own, held=held)
 
 
-def _mask(reader: wire.Reader, state: State, vector: np.ndarray | None) -> tuple[bytes, State]:
+def _mask(
+    reader: wire.Reader, state: ProtocolState, vector: np.ndarray | None
+) -> tuple[bytes, ProtocolState]:
     sealed = reader.table(wire.SEALED_BYTES, state.held)
     reader.end()
     _check_holders(len(sealed), state)
@@ -156,7 +160,7 @@ def _mask(reader: wire.Reader, state: State, vector: np.ndarray | None) -> tuple
     return masks.pack(masked, terms.bits), replace(state, own=state.own[KEY_BYTES:], held=held)
 
 
-def _reveal(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes, State]:
+def _reveal(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> tuple[bytes, ProtocolState]:
     """One share for each neighbour: the format cannot ask for both. Of its own secrets, only the seed's."""
     survivors = reader.number()
     wanted = {other: flag[0] for other, flag in reader.table(1, state.held).items()}
@@ -174,7 +178,7 @@ def _reveal(reader: wire.Reader, state: State, policy: Policy) -> tuple[bytes, S
     return b"".join(shares[owner] for owner in sorted(shares)), replace(state, own=b"", held={})
 
 
-def _check_holders(neighbours: int, state: State) -> None:
+def _check_holders(neighbours: int, state: ProtocolState) -> None:
     threshold = state.terms.graph.threshold
     if neighbours + 1 < threshold:
         raise Rejected(f"{neighbours} neighbours remain, too few for a threshold of {threshold}.")

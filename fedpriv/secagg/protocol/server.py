@@ -54,7 +54,9 @@ class Server:
         secrets.SystemRandom().shuffle(clients)
         self._clients = clients
         self._seats = {client: seat for seat, client in enumerate(clients)}
-        self._terms = wire.Terms(os.urandom(wire.NONCE_BYTES), len(clients), graph, int(dimension), int(bits))
+        self._terms = wire.ProtocolParameters(
+            os.urandom(wire.NONCE_BYTES), len(clients), graph, int(dimension), int(bits)
+        )
         self._binding = self._terms.binding(context)
         self._min_survivors = min_survivors
         self._stage: str | None = wire.STAGES[0]

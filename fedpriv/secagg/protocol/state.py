@@ -10,7 +10,7 @@ _DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
-class State:
+class ProtocolState:
     """Only what later stages need, so each secret is gone once it has been used.
 
     after   own                            held, for each neighbour
@@ -24,7 +24,7 @@ class State:
     """The last stage that the client replied to."""
     client: int
     binding: bytes
-    terms: wire.Terms
+    terms: wire.ProtocolParameters
     seat: int
     own: bytes = field(default=b"", repr=False)
     held: dict[int, bytes] = field(default_factory=dict, repr=False)
@@ -46,7 +46,7 @@ class State:
         return hashlib.sha256(body).digest() + body
 
     @classmethod
-    def decode(cls, data: bytes) -> "State":
+    def decode(cls, data: bytes) -> "ProtocolState":
         """The digest catches a damaged state, whose masks would not cancel and would spoil the sum."""
         digest, body = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
         if hashlib.sha256(body).digest() != digest or body[:1] != bytes([wire.VERSION]):
@@ -55,7 +55,7 @@ class State:
         answered = wire.STAGES[reader.take(1)[0]]
         client = int.from_bytes(reader.take(8), "little")
         binding = reader.take(_DIGEST_BYTES)
-        terms = wire.Terms.read(reader)
+        terms = wire.ProtocolParameters.read(reader)
         seat = reader.number()
         own = reader.take(reader.number())
         held = reader.table(reader.number(), terms.graph.neighbours(seat, terms.cohort))

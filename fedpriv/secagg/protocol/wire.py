@@ -70,7 +70,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Terms:
+class ProtocolParameters:
     """What the server proposes for a round. Clients that were told different terms share no key."""
 
     nonce: bytes
@@ -81,7 +81,7 @@ class Terms:
     bits: int
 
     @classmethod
-    def read(cls, reader: Reader) -> "Terms":
+    def read(cls, reader: Reader) -> "ProtocolParameters":
         nonce, cohort, degree, threshold, dimension, bits = _TERMS.unpack(reader.take(_TERMS.size))
         return cls(nonce, cohort, Graph(degree, threshold), dimension, bits)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedpriv.secagg.protocol import STAGES, Policy, Server, derive_graph, respond
+from fedpriv.secagg.protocol import STAGES, ClientLimits, Server, derive_graph, respond
 
 CONTEXT = b"run 7, round 3"
 
@@ -13,7 +13,7 @@ class Round:
     ):
         self.clients = list(range(clients)) if isinstance(clients, int) else clients
         self.bits = bits
-        self.policy = Policy(1, min_survivors, dropout, collusion)
+        self.policy = ClientLimits(1, min_survivors, dropout, collusion)
         self.graph = graph or derive_graph(len(self.clients), dropout, collusion)
         self.server = Server(
             self.clients,

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpriv.core.errors import InputError
-from fedpriv.secagg.protocol import STAGES, Graph, Policy, Rejected, derive_graph, wire
-from fedpriv.secagg.protocol.state import State
+from fedpriv.secagg.protocol import STAGES, ClientLimits, Graph, Rejected, derive_graph, wire
+from fedpriv.secagg.protocol.state import ProtocolState
 from tests.secagg.protocol.harness import CONTEXT, Round, flip
 
 SEED, MASK_KEY = bytes([wire.SEED]), bytes([wire.MASK_KEY])
@@ -64,7 +64,7 @@ def test_any_edit_gives_a_reply_or_a_refusal(pending, start, removed, inserted):
     start %= len(pending.message)
     with contextlib.suppress(Rejected):
         _, state = pending.ask(pending.message[:start] + inserted + pending.message[start + removed :])
-        assert State.decode(state).answered == pending.stage
+        assert ProtocolState.decode(state).answered == pending.stage
 
 
 def test_a_message_for_another_client_round_or_width(pending):
@@ -107,9 +107,9 @@ def test_a_damaged_or_foreign_state():
 
 
 def test_a_cohort_below_the_policy():
-    Pending("keys").refuses("cohort of 5", policy=Policy(6, 1, 0.2, 0.0))
-    Pending("keys").refuses("cohort of 5", policy=Policy(1, 6, 0.2, 0.0))
-    assert Pending("keys").ask(policy=Policy(5, 5, 0.2, 0.0))
+    Pending("keys").refuses("cohort of 5", policy=ClientLimits(6, 1, 0.2, 0.0))
+    Pending("keys").refuses("cohort of 5", policy=ClientLimits(1, 6, 0.2, 0.0))
+    assert Pending("keys").ask(policy=ClientLimits(5, 5, 0.2, 0.0))
 
 
 def test_a_graph_below_the_policy():
@@ -136,17 +136,17 @@ def test_a_graph_below_the_policy():
     ],
 )
 def test_impossible_terms(change, seat, reason):
-    terms = replace(wire.Terms(bytes(16), 5, Graph(4, 3), 6, 16), **change)
+    terms = replace(wire.ProtocolParameters(bytes(16), 5, Graph(4, 3), 6, 16), **change)
     message = (
         wire.header("keys", wire.REQUEST, 0, terms.binding(CONTEXT)) + terms.encode() + wire.number(seat)
     )
-    Pending("keys").refuses(reason, message, policy=Policy(1, 1, 0.5, 0.45))
+    Pending("keys").refuses(reason, message, policy=ClientLimits(1, 1, 0.5, 0.45))
 
 
 @pytest.mark.parametrize("values", [(0, 1, 0.1, 0.1), (1, 0, 0.1, 0.1), (1, 1, 0.6, 0.4)])
 def test_an_impossible_policy(values):
     with pytest.raises(InputError, match="secagg"):
-        Policy(*values)
+        ClientLimits(*values)
 
 
 def test_bad_public_keys():
@@ -195,7 +195,7 @@ def test_the_callers_vector_is_left_alone():
 
 def test_one_secret_of_each_neighbour_is_revealed_and_never_both():
     pending = Pending("unmask")
-    wanted, held = pending.table(), State.decode(pending.round.states[0]).held
+    wanted, held = pending.table(), ProtocolState.decode(pending.round.states[0]).held
     dropped = min(wanted)
     reply, state = pending.ask(pending.with_body(wire.number(4), wire.table(wanted | {dropped: MASK_KEY})))
     for seat, shares in held.items():
@@ -215,7 +215,7 @@ def test_too_few_or_miscounted_survivors():
         table = wanted | dict.fromkeys(list(wanted)[:dropped], MASK_KEY)
         return pending.with_body(wire.number(survivors), wire.table(table))
 
-    pending.refuses("minimum of 5", request(4, 1), policy=Policy(1, 5, 0.2, 0.0))
+    pending.refuses("minimum of 5", request(4, 1), policy=ClientLimits(1, 5, 0.2, 0.0))
     pending.refuses("contradicts", request(5, 1))
     pending.refuses("contradicts", request(3, 1))
     pending.refuses("too few for a threshold", request(2, 3))
@@ -225,7 +225,7 @@ def test_the_last_state_holds_only_what_the_server_sent():
     pending = Pending("keys")
     reader = wire.Reader(pending.message)
     binding = wire.read_header(reader, "keys", wire.REQUEST, 0)
-    public = State("unmask", 0, binding, wire.Terms.read(reader), reader.number())
+    public = ProtocolState("unmask", 0, binding, wire.ProtocolParameters.read(reader), reader.number())
     assert pending.round.run().states[0] == public.encode()
 
 
