@@ -15,7 +15,7 @@ from fedpriv.config.compose import compose
 from fedpriv.console.comparison import CompareDisplay
 from fedpriv.console.exits import guarded
 from fedpriv.experiments import tables
-from fedpriv.experiments.comparison import Design, compare
+from fedpriv.experiments.comparison import Comparison, compare
 from fedpriv.experiments.results import ArmResult, Results
 from fedpriv.experiments.stats import estimate, paired_test
 from fedpriv.report import figures
@@ -71,7 +71,9 @@ def main() -> int:
         )
         for clip, norm in norms
     ]
-    design = Design(arms, range(given.seeds), "python simulations/adaptive_clipping.py", run_reports=False)
+    design = Comparison(
+        arms, range(given.seeds), "python simulations/adaptive_clipping.py", run_reports=False
+    )
     with CompareDisplay() as display:
         results = compare(design, given.output, display)
         display.summary(results)

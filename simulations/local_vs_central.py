@@ -20,7 +20,7 @@ from fedpriv.cli.sweep import arm_for, arms_for
 from fedpriv.console.comparison import CompareDisplay
 from fedpriv.console.exits import guarded
 from fedpriv.experiments.arms import Arm
-from fedpriv.experiments.comparison import Design, compare
+from fedpriv.experiments.comparison import Comparison, compare
 from fedpriv.experiments.results import ArmResult, Results
 from fedpriv.experiments.space import Choice, Search, Span
 from fedpriv.experiments.stats import estimate
@@ -46,7 +46,7 @@ def run(
     first_seed: int = 0,
 ) -> Results:
     command = f"python simulations/local_vs_central.py --only {name.partition('-')[0]}"
-    design = Design(
+    design = Comparison(
         arms, range(first_seed, first_seed + given.seeds), command, search=search, run_reports=False
     )
     with CompareDisplay() as display:

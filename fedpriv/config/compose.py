@@ -18,11 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedpriv.core.components import unknown_setting
+from fedpriv.core.defaults import CONF, defaults_of
 from fedpriv.core.errors import InputError, one_of, require
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-"""Inside the package in a wheel, and beside it in a checkout."""
 
 _PATH_KEY = re.compile(r"output|resume|\w+\.(\w*path|schema|checkpoint)")
 
@@ -75,12 +72,6 @@ def compose_section(name: str, overrides: Sequence[str]) -> tuple[dict[str, Any]
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"{' '.join(own)} cannot be read: {str(error).splitlines()[0]}") from None
     return {key: values[name][key] for key in cleaned}, [text for text in overrides if text not in own]
-
-
-def defaults_of(name: str) -> dict[str, Any]:
-    """The section `name` of conf/`name`.yaml."""
-    values: Any = OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
-    return dict(values[name])
 
 
 def help_for(name: str) -> str:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from annotated_types import Interval
 
-from fedpriv.config.compose import defaults_of
 from fedpriv.core.bounds import Fraction
+from fedpriv.core.defaults import defaults_of
 
 MAX_TEACHERS = 1_000_000
 MAX_COUNTS = 10_000_000
