@@ -17,9 +17,7 @@ from fedpriv.accounting.accounts import Guarantee
 from fedpriv.config.compose import as_override, compose, flattened, groups, key_of
 from fedpriv.config.launch import settings_for, with_defaults
 from fedpriv.core.errors import InputError, one_of, require
-from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import Layout
-from fedpriv.data.base import DataRequest
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.engines.local import brief
 from fedpriv.inference.stored import StoredRun
@@ -29,7 +27,7 @@ from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import METRICS, Destination
 from fedpriv.runs.own_task import Kind, find_task
 from fedpriv.runs.run import Run
-from fedpriv.runs.workload import load_workload, with_public_seed
+from fedpriv.runs.workload import data_request, load_workload, with_public_seed
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 
@@ -101,9 +99,7 @@ def run(
     else:
         values |= {"data": source, "model": {"name": "custom", "_target_": _name(model)}}
     chosen = with_public_seed(Settings(values))
-    validation = chosen.eval.validation_fraction if chosen.eval.split == "validation" else None
-    stream = PublicStream.from_seed(chosen.top.public_seed or 0).child("data")
-    data = gathered.federated(spec, DataRequest(chosen.top.client, chosen.partition, validation, stream))
+    data = gathered.federated(spec, data_request(chosen))
     workload = load_workload(chosen, data, model, own_loss, scores)
     if scores:
         require(data.held_out is not None, "metrics are measured on held-out data: give test too.")

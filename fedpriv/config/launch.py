@@ -34,10 +34,13 @@ def settings_for(overrides: Sequence[str]) -> tuple[dict[str, Any], Destination]
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's stored settings. Keys that a later release added take their defaults."""
+    """A run's stored settings. Keys that a later release added take their defaults.
+
+    `rules` is no config key: a new run records it, and a run that did not was read by version 1.
+    """
     names = {group: part.get("name") for group, part in stored.items() if isinstance(part, dict)}
     choices = [f"{group}={name}" for group, name in names.items() if name in groups().get(group, ())]
-    values = _without_places(compose(choices))
+    values = _without_places(compose(choices)) | {"rules": 1}
     for key, value in stored.items():
         usual = values.get(key)
         same_part = (

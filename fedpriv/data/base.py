@@ -10,6 +10,9 @@ from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.files import check_size
 
+RULES = 2
+"""The rules that a new run reads its data by. Those of release 0.1 are version 1."""
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -138,6 +141,8 @@ class DataRequest:
     stream: PublicStream
     tokenizer: str | None = field(default=None, repr=False)
     """As JSON, where the model brings its own."""
+    rules: int = RULES
+    """The version of the rules for reading data. A resumed run keeps the one that it began with."""
 
 
 class Source(Protocol):

@@ -14,7 +14,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
-from fedpriv.data.base import Clients, DataRequest, Examples, FederatedData
+from fedpriv.data.base import RULES, Clients, DataRequest, Examples, FederatedData
 from fedpriv.engines.base import Loss
 from fedpriv.engines.validate import check_model
 from fedpriv.models import tasks
@@ -65,15 +65,17 @@ def with_public_seed(settings: Settings) -> Settings:
     """
     seed = settings.top.seed
     drawn = PublicStream(os.urandom(32)) if seed is None else PublicStream.from_seed(seed)
-    return backbones.pinned(settings.filled({"public_seed": drawn.seed()}))
+    return backbones.pinned(settings.filled({"public_seed": drawn.seed(), "rules": RULES}))
+
+
+def data_request(settings: Settings) -> DataRequest:
+    validation = settings.eval.validation_fraction if settings.eval.split == "validation" else None
+    stream, rules = _public(settings).child("data"), settings.values.get("rules", RULES)
+    return DataRequest(settings.top.client, settings.partition, validation, stream, rules=rules)
 
 
 def load_data(settings: Settings) -> FederatedData:
-    validation = settings.eval.validation_fraction if settings.eval.split == "validation" else None
-    request = DataRequest(
-        settings.top.client, settings.partition, validation, _public(settings).child("data")
-    )
-    return settings.data.load(backbones.with_tokenizer(settings, request))
+    return settings.data.load(backbones.with_tokenizer(settings, data_request(settings)))
 
 
 def build_model(settings: Settings, task: TaskSpec) -> nn.Module:
