@@ -19,10 +19,10 @@ from fedpriv.config.launch import settings_for, with_defaults
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.vectors import Layout
 from fedpriv.data.sources.in_memory import gather
-from fedpriv.engines.local import brief
 from fedpriv.inference.stored import StoredRun
 from fedpriv.inference.trained import TrainedModel
-from fedpriv.models.own_scores import given_metrics, per_example
+from fedpriv.models.base import brief
+from fedpriv.models.custom_metrics import given_metrics, per_example
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import METRICS, Destination
 from fedpriv.runs.own_task import Kind, find_task

@@ -34,7 +34,7 @@ from fedpriv.deploy.device.policy import Policy
 from fedpriv.deploy.device.session import Device, Engagement
 from fedpriv.deploy.server import planning
 from fedpriv.federation.client import ClientJob, ClientStep
-from fedpriv.models.own_scores import per_example
+from fedpriv.models.custom_metrics import per_example
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
 from fedpriv.report.tensorboard import logged, require_tensorboard

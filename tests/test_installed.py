@@ -46,6 +46,7 @@ def test_the_headline_command_from_a_wheel(tmp_path):
     [
         ("from fedpriv.cli import main; main(['--help'])", "torch ray flwr numpy hydra"),
         ("from fedpriv.cli import main; main(['account', '--noise-multiplier', '1'])", "torch ray flwr"),
+        ("from fedpriv.algorithms import dpsgd, server, settings", "torch ray flwr hydra"),
         ("import fedpriv.engines.select", "opacus ray flwr hydra scipy pydantic dp_accounting"),
         ("import fedpriv.runtimes.ray.runtime", "opacus flwr hydra dp_accounting matplotlib"),
     ],

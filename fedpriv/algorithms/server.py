@@ -3,18 +3,21 @@
 They see only the private estimate, so nothing here costs privacy.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, ClassVar
 
 from fedpriv.core.checks import between, fraction, positive
 from fedpriv.core.components import Registry
 from fedpriv.core.errors import one_of
 
-State = dict[str, Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+OptimiserState = dict[str, "Tensor"]
 
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -26,6 +29,9 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 @dataclass(frozen=True, kw_only=True)
 class ServerOptimiser:
     """SGD with optional momentum. Subclasses change how a step is scaled."""
+
+    adaptive_rates: ClassVar[bool] = False
+    """Whether each weight gets its own learning rate, so that the step is not linear in the update."""
 
     lr: float | None
     momentum: float = 0.0
@@ -46,10 +52,10 @@ class ServerOptimiser:
         """`drift` is how far the run's noise would move each weight at rate 1, in clip norms."""
         return min(1.0, (1 - self.momentum) * 0.6 / drift) if drift else 1.0
 
-    def initial_state(self, weights: Tensor) -> State:
+    def initial_state(self, weights: Tensor) -> OptimiserState:
         return {"weights": weights}
 
-    def step(self, state: State, update: Tensor, number: int, rounds: int) -> State:
+    def step(self, state: OptimiserState, update: Tensor, number: int, rounds: int) -> OptimiserState:
         """The state after round `number` of `rounds`. `state` is left as it was."""
         assert self.lr is not None
         direction, moments = self._direction(state, update)
@@ -64,11 +70,11 @@ class ServerOptimiser:
         return following
 
     @staticmethod
-    def result(state: State) -> Tensor:
+    def result(state: OptimiserState) -> Tensor:
         """The weights to score and to hand out."""
         return state.get("average", state["weights"])
 
-    def _direction(self, state: State, update: Tensor) -> tuple[Tensor, State]:
+    def _direction(self, state: OptimiserState, update: Tensor) -> tuple[Tensor, OptimiserState]:
         if not self.momentum:
             return update, {}
         velocity = update.add(state["velocity"], alpha=self.momentum) if "velocity" in state else update
@@ -78,6 +84,8 @@ class ServerOptimiser:
 @dataclass(frozen=True, kw_only=True)
 class Adam(ServerOptimiser):
     """Divides by the root of a running second moment. With `momentum=0` it is RMSProp."""
+
+    adaptive_rates = True
 
     decay: float = 0.99
     floor: float = 1e-3
@@ -90,9 +98,11 @@ class Adam(ServerOptimiser):
     def default_lr(self, drift: float) -> float:
         return 0.01
 
-    def _direction(self, state: State, update: Tensor) -> tuple[Tensor, State]:
-        first = state.get("first", torch.zeros_like(update)).lerp(update, 1 - self.momentum)
-        second = self._second(state.get("second", torch.full_like(update, self.floor**2)), update.square())
+    def _direction(self, state: OptimiserState, update: Tensor) -> tuple[Tensor, OptimiserState]:
+        first = state.get("first", update.new_zeros(update.shape)).lerp(update, 1 - self.momentum)
+        second = self._second(
+            state.get("second", update.new_full(update.shape, self.floor**2)), update.square()
+        )
         return first / (second.sqrt() + self.floor), {"first": first, "second": second}
 
     def _second(self, second: Tensor, square: Tensor) -> Tensor:
@@ -104,7 +114,7 @@ class Yogi(Adam):
     """Adam whose second moment moves by additive steps (Zaheer et al. 2018)."""
 
     def _second(self, second: Tensor, square: Tensor) -> Tensor:
-        return second - (1 - self.decay) * square * torch.sign(second - square)
+        return second - (1 - self.decay) * square * (second - square).sign()
 
 
 OPTIMISERS: Registry[ServerOptimiser] = Registry(

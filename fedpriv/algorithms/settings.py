@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from fedpriv.core.checks import between, positive
 from fedpriv.core.errors import one_of
 
@@ -31,7 +29,7 @@ class LocalTraining:
         one_of("train.precision", self.precision, PRECISIONS)
 
     @property
-    def rate(self) -> float:
+    def learning_rate(self) -> float:
         """`lr`, which `make_trainer` requires to be set."""
         assert self.lr is not None
         return self.lr
@@ -39,8 +37,4 @@ class LocalTraining:
     @property
     def pull(self) -> float:
         """The share of the way back to the round's weights that the proximal term moves in a step."""
-        return self.rate * self.proximal
-
-    def autocast(self, device: torch.device) -> torch.autocast:
-        """For the model's forward pass only: weights, norms, clipping and noise stay in float32 or above."""
-        return torch.autocast(device.type, torch.bfloat16, self.precision == "bfloat16", cache_enabled=False)
+        return self.learning_rate * self.proximal

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms import dpsgd
+from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.audit.directions import Directions
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ClientBlock, Clients
-from fedpriv.engines import dpsgd
 from fedpriv.engines.base import Trained, Trainer
-from fedpriv.engines.batches import Step
+from fedpriv.engines.per_example.trainer import DpSgdTrainer
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.planning.plan import Plan
@@ -110,7 +111,7 @@ class _Planted:
     ) -> Trained:
         count, (owners, held) = len(block.clients), self.canaries.held_by(block.clients)
         if self.canaries.unit == "record":
-            assert isinstance(self.real, dpsgd.DpSgdTrainer)
+            assert isinstance(self.real, DpSgdTrainer)
             kept = self.canaries.included[held]
             records = dataclasses.replace(
                 block, sizes=np.bincount(owners[kept], minlength=count), rows=held[kept]
@@ -134,7 +135,9 @@ class _Gradients:
     def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
         return [np.arange(len(sizes))]
 
-    def add(self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float) -> Tensor:
+    def add(
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
+    ) -> Tensor:
         owners, drawn = np.nonzero(step.real)[0], step.rows[step.real]
         lengths = self.lengths[drawn]
         factors = dpsgd.clip_factors(torch.from_numpy(lengths).square(), clip_norm).numpy()

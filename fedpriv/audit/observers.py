@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedpriv.algorithms.server import State
+from fedpriv.algorithms.server import OptimiserState
 from fedpriv.audit.canaries import Canaries
 from fedpriv.audit.runs import in_the_clear, public_streams
 from fedpriv.core.vectors import DenseUpdates
@@ -36,7 +36,7 @@ def final_model(canaries: Canaries, change: np.ndarray) -> list[Scores]:
     return [Scores(steady, canaries.directions.project(change)[steady])]
 
 
-def released_update(plan: Plan, before: State, after: State) -> np.ndarray:
+def released_update(plan: Plan, before: OptimiserState, after: OptimiserState) -> np.ndarray:
     """A round's noisy mean update, up to its scale. The optimiser is public, so the models reveal this much."""
     for name in ("velocity", "first"):
         if name in after:

@@ -1,39 +1,15 @@
 """What a client trainer is given and what it returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated
+from fedpriv.accounting.events import Event
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Updates
 from fedpriv.data.base import ClientBlock
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Model outputs [B, ...] and targets [B, ...] → the loss of each example, [B]."""
-
-
-@dataclass(frozen=True)
-class DpSgd:
-    """Record-level DP-SGD as every client runs it in one round (Abadi et al. 2016).
-
-    Protects a record under add/remove adjacency, with sensitivity `clip_norm`, trusting only the device.
-    The rate, the step count and the denominator are the same public numbers for every client, so none of
-    them depends on how many records a client has.
-    """
-
-    clip_norm: float
-    noise_multiplier: float
-    sample_rate: float
-    steps: int
-    expected_batch: float
-
-    @property
-    def event(self) -> Event:
-        return Repeated(self.steps, PoissonSampled(self.sample_rate, Gaussian(self.noise_multiplier)))
 
 
 @dataclass(frozen=True)

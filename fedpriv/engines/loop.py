@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.minibatches import Minibatches, client_keys, schedule
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.base import Trained
-from fedpriv.engines.batches import Step, client_keys, schedule
 from fedpriv.engines.feed import to_device
-from fedpriv.engines.local import LocalModel, brief
+from fedpriv.engines.local import LocalModel
+from fedpriv.models.base import brief
 
 _MATRIX_FLOATS = 2**22
 _MOST_CLIENTS = 64
@@ -60,7 +61,7 @@ class LoopTrainer:
                 failures[int(block.clients[position])] = brief(error)
         return Trained(DenseUpdates(matrix, local.layout), losses, failures=failures)
 
-    def _descend(self, weights: Tensor, block: ClientBlock, steps: list[Step], rank: int) -> Tensor:
+    def _descend(self, weights: Tensor, block: ClientBlock, steps: list[Minibatches], rank: int) -> Tensor:
         """Trains the model in place and returns its mean loss."""
         local, settings = self.local, self.settings
         local.load(weights)
@@ -75,5 +76,5 @@ class LoopTrainer:
             with torch.no_grad():
                 if settings.proximal:
                     torch._foreach_lerp_(parameters, start, settings.pull)
-                torch._foreach_add_(parameters, gradients, alpha=-settings.rate)
+                torch._foreach_add_(parameters, gradients, alpha=-settings.learning_rate)
         return torch.cat(seen).mean()

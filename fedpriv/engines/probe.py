@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.dpsgd import DpSgd
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.base import DpSgd, Trainer
+from fedpriv.engines.base import Trainer
 from fedpriv.engines.local import LocalModel
-
-Example = tuple[np.ndarray, np.ndarray]
+from fedpriv.models.validation import Example, made_up, repeated
 
 # Two steps for one client, the second of them short, and one padded step for the other.
 _SIZES = np.array([5, 2])
@@ -29,21 +29,6 @@ class Disagreement(Exception):
 
 def probe_settings(settings: LocalTraining) -> LocalTraining:
     return dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE, precision="float32")
-
-
-def made_up(example: Example, count: int) -> Example:
-    """Inputs that differ even where the example's are all zeros, with the example's targets."""
-    x, y = repeated(example, count)
-    generator = np.random.default_rng(0)
-    if np.issubdtype(x.dtype, np.floating):
-        return generator.random(x.shape).astype(x.dtype), y
-    return generator.integers(np.maximum(x.max(axis=0), 1) + 1, size=x.shape).astype(x.dtype), y
-
-
-def repeated(example: Example, count: int) -> Example:
-    x, y = (np.asarray(array) for array in example)
-    rows = np.arange(count) % len(x)
-    return x[rows], y[rows]
 
 
 class Probe:

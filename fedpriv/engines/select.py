@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpriv.algorithms.dpsgd import DpSgd
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.errors import require
-from fedpriv.engines.base import DpSgd, Loss, Trainer
-from fedpriv.engines.dpsgd import ClippedGradients, DpSgdTrainer
-from fedpriv.engines.local import LocalModel, brief
+from fedpriv.engines.base import Trainer
+from fedpriv.engines.local import LocalModel
 from fedpriv.engines.loop import LoopTrainer
 from fedpriv.engines.per_example.ghost import BlockGradients
 from fedpriv.engines.per_example.opacus_hooks import OneByOne, OpacusHooks
-from fedpriv.engines.probe import PROBE_DPSGD, Disagreement, Example, Probe, probe_settings
+from fedpriv.engines.per_example.trainer import ClippedGradients, DpSgdTrainer
+from fedpriv.engines.probe import PROBE_DPSGD, Disagreement, Probe, probe_settings
 from fedpriv.engines.survey import Survey
 from fedpriv.engines.vectorised.block import BlockTrainer, Design
+from fedpriv.models.base import Loss, brief
+from fedpriv.models.validation import Example
 
 _FASTEST_FIRST = ("layerwise", "vmap", "loop")
 

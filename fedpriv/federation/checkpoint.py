@@ -14,7 +14,7 @@ from fedpriv.mechanisms import mechanism
 class Checkpoint:
     """It holds no random key. Its only secrets are the buffers of correlated noise, until the last round."""
 
-    server: server.State
+    server: server.OptimiserState
     mechanism: mechanism.State
 
     def to_bytes(self) -> bytes:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fedpriv.accounting.events import Event
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
-from fedpriv.engines.base import Loss
 from fedpriv.engines.select import make_trainer
 from fedpriv.federation.messages import Diagnostics, Reply, Request
+from fedpriv.models.base import Loss
 from fedpriv.planning.plan import Plan
 
 

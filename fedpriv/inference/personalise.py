@@ -59,7 +59,7 @@ def personalise(
     chosen = np.sort(stream.child("clients").generator().permutation(chosen)[:clients])
 
     # DP-SGD's rate suits clipped gradients, and these are not clipped.
-    rate = lr or (_UNCLIPPED_LR if settings.record_budget else settings.train.rate)
+    rate = lr or (_UNCLIPPED_LR if settings.record_budget else settings.train.learning_rate)
     training = dataclasses.replace(settings.train, lr=rate, epochs=epochs, proximal=0.0)
     trainer = make_trainer(
         workload.model, workload.loss, training, example=workload.example, device=workload.device

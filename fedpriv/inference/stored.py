@@ -16,7 +16,7 @@ from fedpriv.core.components import parse
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.files import MIB, read_text
-from fedpriv.models import MODELS
+from fedpriv.models import model_class
 from fedpriv.models.batchnorm import replace_batchnorm
 from fedpriv.planning.settings import Settings
 from fedpriv.runs import folder as files
@@ -91,8 +91,9 @@ class StoredRun:
             trust or values.get("_target_") is None,
             f"{self.folder / files.CONFIG} names code to run, model._target_={values.get('_target_')!r}. {TRUST}",
         )
+        spec = model_class(values)
         require(
-            trust or values["name"] in (*MODELS.classes, "scatter"),
+            trust or spec.self_contained or not spec.needs_trust,
             f"{self.folder / files.CONFIG} names other files to read or download, model={values['name']!r}. {TRUST}",
         )
         return build_model(self.settings, self.task)

@@ -1,5 +1,6 @@
-"""Networks, and the losses and scores of the tasks they are trained on."""
+"""Networks, and the losses and metrics of the tasks they are trained on."""
 
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from fedpriv.core.errors import one_of
 from fedpriv.models.base import ModelSpec
 from fedpriv.models.custom import Custom
 
-__all__ = ["MODELS", "ModelSpec", "model_from_config"]
+__all__ = ["MODELS", "ModelSpec", "model_class", "model_from_config"]
 
 MODELS: Registry[ModelSpec] = Registry(
     "model",
@@ -23,13 +24,6 @@ MODELS: Registry[ModelSpec] = Registry(
         "lstm": "fedpriv.models.lstm:Lstm",
         "bag": "fedpriv.models.embeddings:Bag",
         "recommender": "fedpriv.models.embeddings:Recommender",
-    },
-)
-"""The built-in models. Building from it never imports code that a config names."""
-
-_WITH_FIXED_FEATURES: Registry[ModelSpec] = Registry(
-    "model",
-    {
         "scatter": "fedpriv.models.scatter:Scatter",
         "pretrained": "fedpriv.models.pretrained.backbone:Pretrained",
         "checkpoint": "fedpriv.models.pretrained.checkpoint:Checkpoint",
@@ -37,13 +31,20 @@ _WITH_FIXED_FEATURES: Registry[ModelSpec] = Registry(
 )
 
 
+def model_class(values: Mapping[str, Any]) -> type[ModelSpec]:
+    """The class that a `model` config selects. Looking it up runs no code that the config names."""
+    if values.get("name") == "custom" or values.get("_target_") is not None:
+        # `model=checkpoint` has a `_target_` of its own.
+        named = MODELS.classes.get(str(values.get("name")))
+        spec = pkgutil.resolve_name(named) if named else Custom
+        return Custom if spec.self_contained else spec
+    one_of("model", values.get("name"), [*MODELS.classes, "custom"])
+    return pkgutil.resolve_name(MODELS.classes[values["name"]])
+
+
 def model_from_config(values: Mapping[str, Any]) -> ModelSpec:
-    """A built-in model, or the user's own. It runs the code and reads the files that `values` name, so trust them."""
-    if isinstance(values, Mapping):
-        if str(values.get("name")) in _WITH_FIXED_FEATURES.classes:
-            return _WITH_FIXED_FEATURES.build(values)
-        if values.get("name") == "custom" or values.get("_target_") is not None:
-            arguments = {key: value for key, value in values.items() if key not in ("name", "_target_")}
-            return Custom(values.get("_target_"), arguments)
-        one_of("model", values.get("name"), [*MODELS.classes, *_WITH_FIXED_FEATURES.classes, "custom"])
+    """Unless its class is `self_contained`, the model runs the code and reads the files that `values` name."""
+    if isinstance(values, Mapping) and model_class(values) is Custom:
+        arguments = {key: value for key, value in values.items() if key not in ("name", "_target_")}
+        return Custom(values.get("_target_"), arguments)
     return MODELS.build(values)

@@ -12,7 +12,9 @@ from fedpriv.models.lstm import Lstm
 
 
 @dataclass(frozen=True)
-class Auto:
+class Auto(ModelSpec):
+    self_contained = True
+
     def choose(self, task: TaskSpec) -> ModelSpec:
         if task.kind == "next_token":
             return Lstm()

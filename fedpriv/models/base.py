@@ -1,19 +1,31 @@
 """What a part of the `model` group provides, and the checks that it fits a task."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+
+Loss = Callable[["Tensor", "Tensor"], "Tensor"]
+"""Model outputs [B, ...] and targets [B, ...] → the loss of each example, [B]."""
 
 
-class ModelSpec(Protocol):
+class ModelSpec:
+    """A frozen dataclass of a model's config keys."""
+
+    self_contained: ClassVar[bool] = False
+    """Whether building it imports, reads and downloads nothing, so that any device can do so."""
+    needs_trust: ClassVar[bool] = True
+    """For a model that is not self-contained: whether its settings can name code to run or files to read."""
+
     def build(self, task: TaskSpec) -> "nn.Module":
         """A new network, initialised from torch's global generator, which the caller seeds."""
+        raise NotImplementedError
 
 
 @runtime_checkable
@@ -25,6 +37,12 @@ class FromFiles(Protocol):
 
     def tokenizer(self) -> str | None:
         """As JSON, where text must be prepared by the model's own."""
+
+
+def brief(error: BaseException) -> str:
+    """The kind of an error and the start of its text, on one line."""
+    text = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return f"{type(error).__name__}: {text[:157] + '...' if len(text) > 160 else text}"
 
 
 def library(module: str, extra: str) -> ModuleType:

@@ -8,7 +8,7 @@ from torch import nn
 from fedpriv.core.checks import between
 from fedpriv.core.errors import one_of
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import require_features, require_images
+from fedpriv.models.base import ModelSpec, require_features, require_images
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 _CNN_MAP_SIDE = 14
@@ -16,8 +16,10 @@ _CNN_MAP_SIDE = 14
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(ModelSpec):
     """Logistic or linear regression, starting from zero."""
+
+    self_contained = True
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_features("linear", task)
@@ -28,7 +30,9 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Mlp:
+class Mlp(ModelSpec):
+    self_contained = True
+
     width: int = 128
     depth: int = 1
     activation: str = "tanh"
@@ -47,8 +51,10 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Cnn:
+class Cnn(ModelSpec):
     """Two convolutions and two dense layers: 26,010 weights on 28×28 grey images of ten classes."""
+
+    self_contained = True
 
     channels: int = 16
     width: int = 32

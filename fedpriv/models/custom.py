@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.imports import imported
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import is_text
+from fedpriv.models.base import ModelSpec, is_text
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 @dataclass(frozen=True)
-class Custom:
+class Custom(ModelSpec):
     """`target` is a class or a function. It is called with `arguments`, and with `task` if it takes one."""
 
     target: str | None

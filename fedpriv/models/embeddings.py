@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from fedpriv.core.checks import between
 from fedpriv.core.task import PADDING, TaskSpec
-from fedpriv.models.base import require_id_columns, require_labelled_text
+from fedpriv.models.base import ModelSpec, require_id_columns, require_labelled_text
 
 
 @dataclass(frozen=True)
-class Recommender:
+class Recommender(ModelSpec):
     """A factorisation machine (Rendle 2010): a weight for each id, and a low-rank term for each pair."""
+
+    self_contained = True
 
     rank: int = 4
 
@@ -29,8 +31,10 @@ class Recommender:
 
 
 @dataclass(frozen=True)
-class Bag:
+class Bag(ModelSpec):
     """A linear model on a text's token counts, divided by the square root of its length."""
+
+    self_contained = True
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_labelled_text("bag", task)

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from fedpriv.core.checks import between
 from fedpriv.core.task import PADDING, TaskSpec
-from fedpriv.models.base import require_text, token_count
+from fedpriv.models.base import ModelSpec, require_text, token_count
 
 
 @dataclass(frozen=True)
-class Lstm:
+class Lstm(ModelSpec):
+    self_contained = True
+
     embedding: int = 16
     width: int = 64
     depth: int = 1

@@ -6,13 +6,15 @@ from torch import Tensor, nn
 
 from fedpriv.core.checks import between
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import require_images
+from fedpriv.models.base import ModelSpec, require_images
 from fedpriv.models.batchnorm import group_norm
 
 
 @dataclass(frozen=True)
-class ResNet:
+class ResNet(ModelSpec):
     """Three stages of `blocks` blocks: 1 gives ResNet-8, and 3 gives ResNet-20."""
+
+    self_contained = True
 
     channels: int = 16
     blocks: int = 1

@@ -14,7 +14,7 @@ from torch.nn import functional
 from fedpriv.core.checks import between, positive
 from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import library, require_images
+from fedpriv.models.base import ModelSpec, library, require_images
 from fedpriv.models.frozen import FrozenFront, zero_head
 
 _MOST_FEATURES = 2**16
@@ -24,7 +24,9 @@ _LENGTH = 16.0
 
 
 @dataclass(frozen=True)
-class Scatter:
+class Scatter(ModelSpec):
+    needs_trust = False
+
     scales: int | None = None
     angles: int = 8
     groups: int | None = None

@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
+from fedpriv.models.base import Loss
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Model outputs [B, ...] and targets [B, ...] → the loss of each example, [B]."""
 Metric = Callable[[Tensor, Tensor], float | Tensor]
 """The outputs and targets of the whole held-out set → one number."""
 Device = torch.device | str

@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from fedpriv.core.checks import between
 from fedpriv.core.errors import require
 from fedpriv.core.task import PADDING, TaskSpec
-from fedpriv.models.base import require_images, require_text, token_count
+from fedpriv.models.base import ModelSpec, require_images, require_text, token_count
 from fedpriv.models.lstm import mean_over_tokens
 
 _PATCHES_A_SIDE = 4
 
 
 @dataclass(frozen=True)
-class Transformer:
+class Transformer(ModelSpec):
     """Causal for next-token prediction. Otherwise it attends to the whole text and averages it."""
+
+    self_contained = True
 
     width: int = 48
     depth: int = 2
@@ -32,8 +34,10 @@ class Transformer:
 
 
 @dataclass(frozen=True)
-class Vit:
+class Vit(ModelSpec):
     """A vision transformer (Dosovitskiy et al. 2021) that averages its patches."""
+
+    self_contained = True
 
     patch: int | None = None
     width: int = 48

@@ -60,10 +60,10 @@ def final_model_epsilon(plan: Plan) -> float | None:
     _need(server.weight_decay > 0, "a strongly convex loss: set server.weight_decay above 0")
     assert server.lr and settings.clip.norm and settings.privacy.noise_multiplier and settings.privacy.delta
     # Softmax regression on inputs of norm R, with a bias: gradients within √(2(R² + 1)), curvature (R² + 1) / 2.
-    longest = train.rate * math.sqrt(2 * (bound**2 + 1))
+    longest = train.learning_rate * math.sqrt(2 * (bound**2 + 1))
     _need(settings.clip.norm >= longest, f"a clip that never acts: raise clip.norm above {longest:.4g}")
     slowest = server.lr * server.weight_decay
-    fastest = slowest + server.lr * train.rate * MARGIN * (bound**2 + 1) / 2
+    fastest = slowest + server.lr * train.learning_rate * MARGIN * (bound**2 + 1) / 2
     _need(fastest < 2, f"steps that contract: lower server.lr below {server.lr * 2 / fastest:.4g}")
     contraction = max(abs(1 - slowest), abs(1 - fastest))
     _need(contraction < 1, "steps that contract: raise server.weight_decay")

@@ -13,10 +13,10 @@ import numpy as np
 
 from fedpriv.accounting.accounts import Account, Charge
 from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted, to_json
+from fedpriv.algorithms.dpsgd import DpSgd
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
-from fedpriv.engines.base import DpSgd
 from fedpriv.mechanisms.clipping import L1, ClipRule, Fixed
 from fedpriv.mechanisms.mechanism import Influence, Mechanism, State
 from fedpriv.mechanisms.personal_budgets import Tier, TieredPoisson

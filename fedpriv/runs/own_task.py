@@ -11,8 +11,8 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import Examples
 from fedpriv.data.sources.in_memory import Gathered
-from fedpriv.engines.local import brief
 from fedpriv.models import tasks
+from fedpriv.models.base import brief
 
 Kind = Literal["classification", "regression", "next_token"]
 _ON_LOGITS = (nn.BCEWithLogitsLoss, nn.CrossEntropyLoss)

@@ -9,8 +9,8 @@ from fedpriv.core.progress import progress
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import Examples
-from fedpriv.engines.base import Loss
 from fedpriv.engines.local import LocalModel
+from fedpriv.models.base import Loss
 from fedpriv.runs.public import PublicSplit
 
 

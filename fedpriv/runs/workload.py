@@ -15,13 +15,13 @@ from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import RULES, Clients, DataRequest, Examples, FederatedData
-from fedpriv.engines.base import Loss
-from fedpriv.engines.validate import check_model
 from fedpriv.models import tasks
+from fedpriv.models.base import Loss
+from fedpriv.models.custom_metrics import named_loss, named_metrics
 from fedpriv.models.feature_cache import as_features
 from fedpriv.models.frozen import FrozenFront
-from fedpriv.models.own_scores import named_loss, named_metrics
 from fedpriv.models.pretrained.tuning import adapter_files, has_adapter
+from fedpriv.models.validation import check_model
 from fedpriv.planning.settings import Settings
 from fedpriv.runs import backbones
 from fedpriv.runs.pretraining import pretrain

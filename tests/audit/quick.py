@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from fedpriv.algorithms import dpsgd
 from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.suite import audit
 from fedpriv.core.randomness import SecretStream
-from fedpriv.engines import dpsgd
 from fedpriv.mechanisms import bounded
 from fedpriv.mechanisms import clipping as clippers
 from fedpriv.mechanisms.noise import distributions as noise

@@ -9,11 +9,10 @@ from scipy import stats
 from torch import nn
 
 from fedpriv.accounting.events import Gaussian, PoissonSampled, Repeated
+from fedpriv.algorithms.dpsgd import DpSgd, poisson_steps
+from fedpriv.algorithms.normals import standard_normals
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients
-from fedpriv.engines.base import DpSgd
-from fedpriv.engines.dpsgd import poisson_steps
-from fedpriv.engines.normals import standard_normals
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
 from fedpriv.engines.vectorised.costs import Budget
 from fedpriv.models.tasks import cross_entropy

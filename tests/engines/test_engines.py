@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fedpriv.algorithms.minibatches import schedule
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.errors import InputError
 from fedpriv.core.vectors import Layout
-from fedpriv.engines.batches import schedule
 from fedpriv.engines.select import make_trainer
 from fedpriv.models.tasks import cross_entropy
 from tests.engines.zoo import BRANCHING, CLASSES, CPU, FAST, PUBLIC, TOKENS, Case, Net, assert_same, matrix

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedpriv.engines.base import DpSgd
+from fedpriv.algorithms.dpsgd import DpSgd
 from tests.engines.zoo import FAST, matrix
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]

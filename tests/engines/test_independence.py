@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from fedpriv.algorithms.dpsgd import DpSgd
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients
-from fedpriv.engines.base import DpSgd
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
 from fedpriv.engines.vectorised.factored import Factored
 from fedpriv.engines.vectorised.updates import PieceUpdates

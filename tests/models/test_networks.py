@@ -10,9 +10,10 @@ from torch.func import functional_call, grad, vmap
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import NO_TARGET, PADDING, TaskSpec
-from fedpriv.models import MODELS, model_from_config
+from fedpriv.models import MODELS, model_class, model_from_config
 from fedpriv.models.tasks import loss_for
 
+SELF_CONTAINED = [name for name in MODELS.classes if model_class({"name": name}).self_contained]
 TASKS = {
     "image": TaskSpec("classification", (3, 9, 11), 4),
     "numbers": TaskSpec("regression", (5,), 1),
@@ -82,7 +83,7 @@ def test_every_model_learns(name, task_name):
     assert losses[-1] < 0.95 * losses[0]
 
 
-@pytest.mark.parametrize("name", MODELS.classes)
+@pytest.mark.parametrize("name", SELF_CONTAINED)
 def test_a_model_is_refused_where_it_does_not_fit_and_the_remedy_works(name):
     for task_name, task in TASKS.items():
         if task_name in FITS[name]:
@@ -94,7 +95,7 @@ def test_a_model_is_refused_where_it_does_not_fit_and_the_remedy_works(name):
         assert all(task_name in FITS[remedy] for remedy in remedies)
 
 
-@pytest.mark.parametrize("name", MODELS.classes)
+@pytest.mark.parametrize("name", SELF_CONTAINED)
 def test_the_yaml_lists_every_key_with_its_default(name):
     values = yaml.safe_load(
         (Path(__file__).parents[2] / f"conf/model/{name}.yaml").read_text(encoding="utf-8")

@@ -21,8 +21,8 @@ from fedpriv.data.base import ArrayClients, Examples, FederatedData
 from fedpriv.deploy.device.budget import Cost
 from fedpriv.deploy.device.own_data import blank_example
 from fedpriv.deploy.device.policy import Policy
-from fedpriv.engines.base import Loss
 from fedpriv.models import MODELS
+from fedpriv.models.base import Loss
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.planner import make_plan
 from fedpriv.planning.settings import Settings

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.dpsgd import clip_factors
+from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.batches import Step
-from fedpriv.engines.dpsgd import clip_factors
 from fedpriv.engines.feed import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
@@ -150,7 +150,9 @@ class BlockGradients:
         )
         return costs.pack(sizes, costs.width_class(widths), room)
 
-    def add(self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float) -> Tensor:
+    def add(
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
+    ) -> Tensor:
         losses = sums.new_zeros(len(sums))
         first, width = 0, step.rows.shape[1]
         while first < width:
@@ -159,13 +161,13 @@ class BlockGradients:
             most = max(1, int(_LARGEST_PASS * self._budget.step / (k * self._example_floats)))
             columns = slice(first, first + math.ceil(left / math.ceil(left / most)))
             counts = np.clip(step.counts[:k] - first, 0, columns.stop - first)
-            part = Step(step.rows[:k, columns], step.keys[:k, columns], counts)
+            part = Minibatches(step.rows[:k, columns], step.keys[:k, columns], counts)
             losses[:k] += self._add_part(sums[:k], weights[:k], block, part, clip_norm)
             first = columns.stop
         return losses
 
     def _add_part(
-        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
     ) -> Tensor:
         found = None
         with contextlib.suppress(*(() if self._plain is None else (Exception,))), quiet_vmap():
@@ -187,7 +189,7 @@ class BlockGradients:
         return torch.where(real, losses, 0.0).sum(1)
 
     def _add_halves(
-        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
     ) -> Tensor:
         """After an error. Only the culprit may change engines, or it would change the others' rounding."""
         assert self._plain is not None
@@ -203,12 +205,12 @@ class BlockGradients:
             counts = np.clip(step.counts[some] - first, 0, stop - first)
             if counts.any():
                 columns = slice(first, first + int(counts.max()))
-                part = Step(step.rows[some, columns], step.keys[some, columns], counts)
+                part = Minibatches(step.rows[some, columns], step.keys[some, columns], counts)
                 losses[some] += self._add_part(sums[some], weights[some], block, part, clip_norm)
         return losses
 
     def _by_example(
-        self, weights: Tensor, block: ClientBlock, step: Step
+        self, weights: Tensor, block: ClientBlock, step: Minibatches
     ) -> tuple[dict[int, _Built | _Ghost], Tensor]:
         local, width = self._local, step.rows.shape[1]
         spread, layers = {}, {}

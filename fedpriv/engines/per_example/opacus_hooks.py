@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.dpsgd import clip_factors
+from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.batches import Step
-from fedpriv.engines.dpsgd import clip_factors
 from fedpriv.engines.feed import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.loop import dense_blocks
@@ -29,7 +29,9 @@ class OneByOne:
     def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
         return dense_blocks(len(sizes), self._local.layout.dimension)
 
-    def add(self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Step, clip_norm: float) -> Tensor:
+    def add(
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
+    ) -> Tensor:
         losses = sums.new_zeros(len(sums))
         most = max(1, _GRADIENT_FLOATS // self._local.layout.dimension)
         for client, count in enumerate(step.counts.tolist()):

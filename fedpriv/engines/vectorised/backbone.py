@@ -53,7 +53,7 @@ class Backbone:
     def block_features(self, local: LocalModel, block: ClientBlock, settings: LocalTraining) -> Tensor:
         """The features of `block.rows`, in their order."""
         most = max(16, _CHUNK_FLOATS // block.x[0].size) * (1 if local.device.type == "cpu" else 16)
-        with settings.autocast(local.device):
+        with local.autocast(settings):
             chunks = np.split(block.rows, range(most, len(block.rows), most))
             return torch.cat([self.features(local.inputs(block, rows)) for rows in chunks])
 

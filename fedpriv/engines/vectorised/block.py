@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.algorithms.minibatches import Epochs, schedule
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.base import Trained
-from fedpriv.engines.batches import Schedule, schedule
 from fedpriv.engines.feed import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.loop import LoopTrainer
@@ -164,7 +164,7 @@ class BlockTrainer:
         losses = totals[to_device(np.argsort(plan.order), device)] / seen
         return Trained(PieceUpdates([form.finish() for form in forms], local.layout, plan.order), losses)
 
-    def _forms(self, weights: Tensor, sizes: np.ndarray, plan: Schedule) -> list[Copies | Factored]:
+    def _forms(self, weights: Tensor, sizes: np.ndarray, plan: Epochs) -> list[Copies | Factored]:
         clients, settings = len(sizes), self._settings
         factoring = self._factoring(sizes.max(keepdims=True, initial=0))
         slots = sum(step.rows.shape[1] for step in plan.steps)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedpriv.engines.batches import largest_first
+from fedpriv.algorithms.minibatches import largest_first
 from fedpriv.engines.survey import Survey, Use
 
 # What it costs to take one number of a client's own weights through memory, once.

@@ -32,7 +32,7 @@ class Copies:
         return values.lerp_(self._start, self._settings.pull) if self._settings.proximal else values
 
     def descend(self, gradient: Tensor) -> None:
-        self._pulled(len(gradient)).add_(gradient, alpha=-self._settings.rate)
+        self._pulled(len(gradient)).add_(gradient, alpha=-self._settings.learning_rate)
 
     def finish(self) -> Piece:
         return DensePiece(self.values.sub_(self._start))
@@ -53,7 +53,7 @@ class TappedCopies(Copies):
         return functional.embedding(self._inputs[-1], self.values.flatten(0, 1))
 
     def learn(self, gradients: list[Tensor], clients: int) -> None:
-        values, rate = self._pulled(clients), self._settings.rate
+        values, rate = self._pulled(clients), self._settings.learning_rate
         if not gradients:
             return
         inputs, gradient = joined(self._inputs, 1), joined(gradients, 1)

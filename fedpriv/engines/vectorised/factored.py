@@ -83,7 +83,7 @@ class Factored:
             if span.start:
                 grown[:, : span.start] = self._gradients[:, : span.start]
             self._gradients = grown
-        torch.mul(gradients[0], -self._settings.rate, out=self._gradients[:clients, span])
+        torch.mul(gradients[0], -self._settings.learning_rate, out=self._gradients[:clients, span])
         self._learnt = span.stop
 
     def finish(self) -> Piece:

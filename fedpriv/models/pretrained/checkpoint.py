@@ -12,7 +12,7 @@ from torch import nn
 
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.task import TaskSpec
-from fedpriv.models import MODELS
+from fedpriv.models import MODELS, model_class
 from fedpriv.models.base import ModelSpec, is_text
 from fedpriv.models.custom import Custom
 from fedpriv.models.frozen import FrozenFront
@@ -67,7 +67,8 @@ class Checkpoint(Tuning):
     def _architecture(self) -> ModelSpec:
         if self._target_ is not None:
             return Custom(self._target_, self.arguments)
-        one_of("model.network", self.network, MODELS.classes)
+        networks = [name for name in MODELS.classes if model_class({"name": name}).self_contained]
+        one_of("model.network", self.network, networks)
         return MODELS.build({**self.arguments, "name": self.network})
 
     def _load(self, model: nn.Module, head: str | None) -> None:

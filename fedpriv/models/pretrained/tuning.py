@@ -11,13 +11,13 @@ from torch import nn
 
 from fedpriv.core.checks import between, positive
 from fedpriv.core.errors import InputError, require
-from fedpriv.models.base import library
+from fedpriv.models.base import ModelSpec, library
 
 _ADAPTER = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
+class Tuning(ModelSpec):
     """The settings that every model from a file has. LoRA is that of Hu et al. 2021."""
 
     tune: Literal["auto", "probe", "lora", "full"] = "auto"

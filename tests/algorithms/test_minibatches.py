@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 from torch.nn import functional
 
+from fedpriv.algorithms.minibatches import schedule
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.batches import schedule
 from fedpriv.engines.dropout import KeyedDropout
 from tests.engines.zoo import FAST, PUBLIC
 

@@ -5,8 +5,8 @@ from torch import nn
 from torch.nn import functional
 
 from fedpriv.core.errors import InputError
-from fedpriv.engines.validate import check_model
 from fedpriv.models.tasks import cross_entropy
+from fedpriv.models.validation import check_model
 from tests.engines.zoo import FAST, Net
 
 EXAMPLE = (np.zeros((1, 6), np.float32), np.zeros(1, np.int64))

@@ -4,30 +4,49 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.errors import InputError, require
-from fedpriv.engines.base import Loss
-from fedpriv.engines.local import LocalModel, brief
-from fedpriv.engines.probe import Example, made_up, repeated
+from fedpriv.models.base import Loss, brief
+from fedpriv.models.copies import seeded, training_copy
+
+Example = tuple[np.ndarray, np.ndarray]
+"""A small batch of inputs and targets."""
 
 _EXAMPLES = 3
+_CPU = torch.device("cpu")
+
+
+def made_up(example: Example, count: int) -> Example:
+    """Inputs that differ even where the example's are all zeros, with the example's targets."""
+    x, y = repeated(example, count)
+    generator = np.random.default_rng(0)
+    if np.issubdtype(x.dtype, np.floating):
+        return generator.random(x.shape).astype(x.dtype), y
+    return generator.integers(np.maximum(x.max(axis=0), 1) + 1, size=x.shape).astype(x.dtype), y
+
+
+def repeated(example: Example, count: int) -> Example:
+    x, y = (np.asarray(array) for array in example)
+    rows = np.arange(count) % len(x)
+    return x[rows], y[rows]
 
 
 def check_model(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool) -> None:
     """Raises `InputError`, with the remedy. The model is left as it was."""
     require(len(example[0]) > 0, "There is no example to try the model on: give the clients some data.")
     _check_weights(model)
-    local = LocalModel(model, loss, torch.device("cpu"))
-    _check_layers(local.module, dpsgd)
-    before = _state(local.module)
+    model = training_copy(model, _CPU)
+    _check_layers(model, dpsgd)
+    before = _state(model)
     with torch.enable_grad():
-        _check_step(local, repeated(example, _EXAMPLES))
+        _check_step(model, loss, repeated(example, _EXAMPLES))
         varied = made_up(example, _EXAMPLES)
-        usable = _runs(local, varied)
-        _check_state(before, _state(local.module))
+        usable = _runs(model, loss, varied)
+        _check_state(before, _state(model))
         if dpsgd:
-            _check_step(local, repeated(example, 1), "DP-SGD needs a batch of one example to work too. ")
-            _check_independence(local, varied if usable else repeated(example, _EXAMPLES))
+            _check_step(
+                model, loss, repeated(example, 1), "DP-SGD needs a batch of one example to work too. "
+            )
+            _check_independence(model, loss, varied if usable else repeated(example, _EXAMPLES))
 
 
 def _check_weights(model: nn.Module) -> None:
@@ -64,24 +83,24 @@ def _check_layers(model: nn.Module, dpsgd: bool) -> None:
             )
 
 
-def _losses(local: LocalModel, batch: Example) -> Tensor:
+def _losses(model: nn.Module, loss: Loss, batch: Example) -> Tensor:
     x, y = (torch.tensor(array) for array in batch)
-    with local.seeded(0):
-        return local.losses(x, y, torch.arange(len(x), dtype=torch.int32), LocalTraining())
+    with seeded(0, _CPU):
+        return loss(model(x), y)
 
 
-def _runs(local: LocalModel, batch: Example) -> bool:
+def _runs(model: nn.Module, loss: Loss, batch: Example) -> bool:
     try:
-        return bool(_losses(local, batch).isfinite().all())
+        return bool(_losses(model, loss, batch).isfinite().all())
     except Exception:
         return False
 
 
-def _check_step(local: LocalModel, batch: Example, context: str = "") -> None:
+def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "") -> None:
     x, y = (torch.tensor(array) for array in batch)
-    with local.seeded(0):
+    with seeded(0, _CPU):
         try:
-            outputs = local.module(x)
+            outputs = model(x)
         except Exception as error:
             raise InputError(
                 f"{context}The model fails on a batch of shape {tuple(x.shape)} and type {x.dtype} "
@@ -89,7 +108,7 @@ def _check_step(local: LocalModel, batch: Example, context: str = "") -> None:
             ) from error
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         try:
-            losses = local.loss(outputs, y)
+            losses = loss(outputs, y)
         except Exception as error:
             raise InputError(
                 f"{context}The loss fails on the model's outputs, {shape}, and targets of shape "
@@ -107,7 +126,9 @@ def _check_step(local: LocalModel, batch: Example, context: str = "") -> None:
             "the forward pass, or unfreeze the layers that it uses.",
         )
         try:
-            local.gradients(losses.sum())
+            torch.autograd.grad(
+                losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True
+            )
         except Exception as error:
             raise InputError(
                 f"{context}The model's gradient cannot be computed ({brief(error)}): "
@@ -137,10 +158,10 @@ def _check_state(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
         )
 
 
-def _check_independence(local: LocalModel, batch: Example) -> None:
+def _check_independence(model: nn.Module, loss: Loss, batch: Example) -> None:
     x, y = batch
     swapped = np.concatenate([x[:1], x[:1], x[2:]])
-    first, second = (_losses(local, (inputs, y)).detach()[::2] for inputs in (x, swapped))
+    first, second = (_losses(model, loss, (inputs, y)).detach()[::2] for inputs in (x, swapped))
     require(
         torch.allclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True),
         "One example's loss depends on the others in its batch, so DP-SGD cannot bound a record's influence: "

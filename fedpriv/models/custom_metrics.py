@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.imports import imported
-from fedpriv.models.tasks import Loss, Metric
+from fedpriv.models.base import Loss
+from fedpriv.models.tasks import Metric
 
 _RESERVED = ("round", "epsilon", "delta", "unit", "observer", "clip_norm", "abandoned", "experiment")
 """Scores share a line of `metrics.jsonl` with these."""

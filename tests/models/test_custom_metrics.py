@@ -9,7 +9,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import Examples
 from fedpriv.models import tasks
-from fedpriv.models.own_scores import named_loss, named_metrics, per_example
+from fedpriv.models.custom_metrics import named_loss, named_metrics, per_example
 from tests.support import planned, simulate
 
 OUTPUTS, CLASSES = torch.tensor([[1.0, 0.0], [0.5, 2.0], [3.0, -1.0]]), torch.tensor([0, 1, 1])

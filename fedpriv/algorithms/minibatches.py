@@ -13,8 +13,8 @@ from fedpriv.data.base import ClientBlock
 
 
 @dataclass(frozen=True)
-class Step:
-    """One minibatch for each of the first k clients of a `Schedule`, padded to a common width."""
+class Minibatches:
+    """One minibatch for each of the first k clients of a `Epochs`, padded to a common width."""
 
     rows: np.ndarray
     """[k, width] rows of the block's arrays. Padding repeats a row of the same client."""
@@ -29,10 +29,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Epochs:
     order: np.ndarray
     """The block's clients, largest first, so that those still training at any step come first."""
-    steps: list[Step]
+    steps: list[Minibatches]
 
 
 def largest_first(sizes: np.ndarray) -> np.ndarray:
@@ -45,11 +45,11 @@ def client_keys(stream: PublicStream, clients: np.ndarray, counter: int) -> np.n
     return _mix64(_mix64(clients.astype(np.uint64) ^ np.uint64(stream.seed())) + base)
 
 
-def schedule(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Schedule:
+def schedule(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Epochs:
     order = largest_first(block.sizes)
     sizes, starts = block.sizes[order], block.starts[order]
     if not sizes.any():
-        return Schedule(order, [])
+        return Epochs(order, [])
     rows, keys = _shuffled(block, public.child("batches"), epochs)
     width = min(batch_size, int(sizes[0]))
     per_epoch = -(-sizes // width)
@@ -66,10 +66,10 @@ def schedule(block: ClientBlock, public: PublicStream, epochs: int, batch_size: 
     slots = first[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
     rows, keys = rows[slots], keys[slots]
     widths = np.maximum.reduceat(counts, firsts)
-    return Schedule(
+    return Epochs(
         order,
         [
-            Step(rows[at : at + k, :wide], keys[at : at + k, :wide], counts[at : at + k])
+            Minibatches(rows[at : at + k, :wide], keys[at : at + k, :wide], counts[at : at + k])
             for at, k, wide in zip(firsts.tolist(), active.tolist(), widths.tolist(), strict=True)
         ],
     )
