@@ -19,12 +19,13 @@ from pathlib import Path
 from fedpriv.cli.sweep import arm_for, arms_for
 from fedpriv.console.comparison import CompareDisplay
 from fedpriv.console.exits import guarded
+from fedpriv.experiments import report_figures
 from fedpriv.experiments.arms import Arm
 from fedpriv.experiments.comparison import Comparison, compare
 from fedpriv.experiments.results import ArmResult, Results
 from fedpriv.experiments.space import Choice, Search, Span
 from fedpriv.experiments.stats import estimate
-from fedpriv.report import comparison_figures, figures
+from fedpriv.report import figures
 
 SCHEDULES = ((100, 100), (1000, 100), (1000, 25), (300, 100), (200, 25))
 """The cohorts and rounds that a search may choose. Each arm starts from its own mode's default."""
@@ -63,7 +64,7 @@ def frontier(given: argparse.Namespace) -> None:
     with figures.canvas(8.4, 4.0) as drawing:
         axes = drawing.add_subplot()
         combined = dataclasses.replace(results, arms=[*steady, *run_off(noisy, given).arms])
-        comparison_figures.frontier(axes, combined, "user", legend_beside=True)
+        report_figures.frontier(axes, combined, "user", legend_beside=True)
         axes.set_title("User-level privacy", fontweight="bold")
         figures.save(drawing, given.output / "frontier")
 

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from fedpriv.accounting.accounts import Guarantee, rounded_up
 from fedpriv.audit import stored
 from fedpriv.audit.options import AuditSettings
+from fedpriv.config.compose import as_override, compose, compose_section, help_for, key_of
 from fedpriv.core.components import parse
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.errors import require
 
 REFUTED = 1
 
@@ -23,11 +22,7 @@ usage: fedpriv audit [RUN] [key=value ...]
   fedpriv audit privacy=local output=DIR     the settings of `fedpriv simulate`
   fedpriv audit RUN                          the settings of a run; writes RUN/audit, for `fedpriv export`
 
-  audit.attacks          [canaries,membership,inversion,memorisation]
-  audit.canaries         1000, and at most one for each trainable weight
-  audit.unit             user or record; null follows the headline guarantee
-  audit.tier             the tier that canaries join; null is the loosest
-  audit.inversion_steps  200
+{keys}
 
 It trains at most three times, and writes audit.json and report.html.
 The exit status is 1 if a lower bound on ε is above the claimed ε."""
@@ -35,16 +30,15 @@ The exit status is 1 if a lower bound on ε is above the claimed ε."""
 
 def main(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        print(_USAGE)
+        print(_USAGE.format(keys=help_for("audit")))
         return 0
-    own = [text for text in argv if text.lstrip("+").startswith("audit.") and "=" in text]
-    options = _options(own)
-    values, folder = _settings([text for text in argv if text not in own])
+    own, rest = compose_section("audit", argv)
+    options = parse(AuditSettings, own, "audit")
+    values, folder = _settings(rest)
     _require_free(folder)
 
     from fedpriv.audit.page import write_audit
     from fedpriv.audit.suite import audit
-    from fedpriv.config.compose import compose
 
     done = audit(values, options, compose, lambda line: print(line, flush=True))
     page = write_audit(folder, done.findings, done.pictures)
@@ -58,21 +52,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _options(overrides: Sequence[str]) -> AuditSettings:
-    given = {}
-    for text in overrides:
-        key, _, value = text.lstrip("+").removeprefix("audit.").partition("=")
-        try:
-            given[key] = yaml.safe_load(value)
-        except yaml.YAMLError:
-            raise InputError(f"`{text}` is not a setting: write a list as [first,second].") from None
-    if isinstance(given.get("attacks"), str):
-        given["attacks"] = given["attacks"].split(",")
-    return parse(AuditSettings, given, "audit")
-
-
 def _settings(arguments: Sequence[str]) -> tuple[dict[str, Any], Path]:
-    from fedpriv.config.compose import as_override, key_of
     from fedpriv.config.launch import settings_for
 
     keys = [key_of(text) for text in arguments]
@@ -82,10 +62,8 @@ def _settings(arguments: Sequence[str]) -> tuple[dict[str, Any], Path]:
         values, destination = settings_for([*runtime, *arguments])
         return values, destination.path
     require(not arguments[0].startswith("-"), f"{arguments[0]} is not an option: see fedpriv audit --help.")
-    run, places = (
-        Path(arguments[0]).expanduser(),
-        [text for text in arguments[1:] if key_of(text) == "output"],
-    )
+    run = Path(arguments[0]).expanduser()
+    places = [text for text in arguments[1:] if key_of(text) == "output"]
     rest = [text for text in arguments[1:] if text not in places]
     values, _ = settings_for([as_override("resume", run), *runtime, *rest])
     require(

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from fedpriv.config.compose import help_for
+
 _USAGE = """Sweep settings over several seeds, with statistics and a report.
 
 usage: fedpriv compare [key=value ...] [key=a,b,c ...]
@@ -13,29 +15,27 @@ usage: fedpriv compare [key=value ...] [key=a,b,c ...]
 
 Every key of `fedpriv simulate` can be set or swept. These are added:
 
-  seeds=5              how many seeds, or a list such as 11,12,13
-  score=accuracy       what to compare and tune on: auc, balanced_accuracy, rmse, loss, ...
-  tune=N               first give each arm N trials on validation data (needs the `tune` extra)
-  tune.KEY=LOW..HIGH   also search KEY, in a range or among choices such as 1,2,4
-  output=DIR           the same command and folder again do only what is missing
+{keys}
+  tune.KEY=LOW..HIGH         also search KEY, in a range or among choices such as 1,2,4
+  output=DIR                 the same command and folder again do only what is missing
 
-Runs go side by side on Ray (runtime.workers=N at once), or in turn with runtime=inprocess."""
+Runs go in parallel on Ray (runtime.workers=N at once), or one at a time with runtime=inprocess."""
 
 
 def main(argv: Sequence[str]) -> int:
     if not argv or {"-h", "--help"} & set(argv):
-        print(_USAGE)
+        print(_USAGE.format(keys=help_for("compare", bare=True)))
         return 0
 
-    from fedpriv.cli.sweep import design_for
+    from fedpriv.cli.sweep import comparison_for
     from fedpriv.console.comparison import CompareDisplay
     from fedpriv.experiments.comparison import compare
 
-    design, folder = design_for([text for text in argv if text not in ("-m", "--multirun")])
+    comparison, folder = comparison_for([text for text in argv if text not in ("-m", "--multirun")])
     with CompareDisplay() as display:
-        display.note(f"Planning {len(design.arms):,} arms in {folder}")
+        display.note(f"Planning {len(comparison.arms):,} arms in {folder}")
         try:
-            results = compare(design, folder, display)
+            results = compare(comparison, folder, display)
         except KeyboardInterrupt:
             print(f"To carry on, run the same command with output={folder}", file=sys.stderr)
             raise

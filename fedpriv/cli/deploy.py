@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
 from fedpriv.deploy.bundle import Bundle
+from fedpriv.deploy.processes import log_to_screen
 from fedpriv.deploy.server import jobs
 from fedpriv.deploy.server.federation import Federation
 
@@ -58,38 +60,35 @@ def _parser() -> argparse.ArgumentParser:
     enrol.add_argument(
         "--output", type=Path, default=Path(), metavar="DIR", help="for the bundles (default: here)"
     )
-    add(_revoke, "shut devices out, at once", folder=federation).add_argument(
-        "names", nargs="+", metavar="name"
-    )
-    add(_server, "serve the devices, and conduct the runs that are submitted", folder=federation)
+    revoke = add(_revoke, "shut devices out, at once", folder=federation)
+    revoke.add_argument("names", nargs="+", metavar="name")
+    add(_server, "serve the devices, and execute the runs that are submitted", folder=federation)
     device = add(_device, "take part with this machine's data", "data, policy, model, loss and device")
     device.add_argument("bundle", type=Path, help="from the operator")
     device.add_argument(
         "--state", type=Path, required=True, metavar="DIR", help="for the policy and the ledger"
     )
     run = add(_run, "submit a run to the server, and follow it", simulation, federation)
-    for one in (demo, run):
-        for flag, job in (
-            ("deadline", "for a device to answer"),
-            ("wait", "for enough devices to come online"),
-        ):
-            default = getattr(jobs.Timeouts, flag)
-            one.add_argument(
-                f"--{flag}", type=float, default=default, metavar="S", help=f"seconds {job} ({default:g})"
-            )
+    for flag, purpose in {"deadline": "a device to answer", "wait": "enough devices to come online"}.items():
+        default = getattr(jobs.Timeouts, flag)
+        meaning = f"seconds for {purpose} ({default:g})"
+        for one in (demo, run):
+            one.add_argument(f"--{flag}", type=float, default=default, metavar="S", help=meaning)
     add(_cancel, "stop the run under way; its rounds are kept", folder=federation)
-    add(
-        _status,
-        "show a server or a device; exits 1 unless it is running",
-        folder=f"{federation}, or a --state",
-    )
+    either = f"{federation}, or a --state"
+    add(_status, "show a server or a device; exits 1 unless it is running", folder=either)
     return parser
+
+
+def _timeouts(given: argparse.Namespace) -> jobs.Timeouts:
+    deadline = checked("--deadline", given.deadline, jobs.Deadline)
+    return jobs.Timeouts(deadline, checked("--wait", given.wait, jobs.Wait))
 
 
 def _demo(given: argparse.Namespace) -> None:
     from fedpriv.deploy.demo import demo
 
-    demo(given.overrides, jobs.Timeouts(given.deadline, given.wait))
+    demo(given.overrides, _timeouts(given))
 
 
 def _init(given: argparse.Namespace) -> None:
@@ -109,12 +108,11 @@ def _revoke(given: argparse.Namespace) -> None:
 
 
 def _server(given: argparse.Namespace) -> None:
-    from fedpriv.deploy.device import node
-    from fedpriv.deploy.server import gateway as server
+    from fedpriv.deploy.server import gateway
 
-    node.log_to_screen()
+    log_to_screen()
     with contextlib.suppress(KeyboardInterrupt):
-        server.serve(Federation(given.folder))
+        gateway.serve(Federation(given.folder))
 
 
 def _device(given: argparse.Namespace) -> int:
@@ -126,7 +124,7 @@ def _device(given: argparse.Namespace) -> int:
         any(text.startswith("data=") for text in given.overrides),
         "Say where this device's data is, as in data=table data.path=mine.csv.",
     )
-    node.log_to_screen()
+    log_to_screen()
     with contextlib.suppress(KeyboardInterrupt):
         return node.supervise(given.bundle, given.state, policy, settings)
     return 0
@@ -135,9 +133,9 @@ def _device(given: argparse.Namespace) -> int:
 def _run(given: argparse.Namespace) -> int:
     from fedpriv.config.launch import settings_for
 
-    federation, patience = Federation(given.folder), jobs.Timeouts(given.deadline, given.wait)
+    federation, timeouts = Federation(given.folder), _timeouts(given)
     output = settings_for(given.overrides)[1].path.absolute()
-    job = jobs.Submission(given.overrides, str(output), str(Path.cwd()), patience.deadline, patience.wait)
+    job = jobs.Submission(given.overrides, str(output), str(Path.cwd()), timeouts.deadline, timeouts.wait)
     jobs.submit(federation, job)
     return jobs.follow(federation, job)
 

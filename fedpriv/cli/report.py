@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     folder, diagnostics = given.folder.expanduser(), not given.no_diagnostics
     if (folder / MANIFEST).exists():
-        from fedpriv.report.comparison import write_comparison_report
+        from fedpriv.experiments.report import write_comparison_report
 
         print(write_comparison_report(folder, diagnostics=diagnostics))
         return 0

@@ -1,4 +1,4 @@
-"""The arguments of `fedpriv compare` → the design of a comparison."""
+"""The arguments of `fedpriv compare` → its arms, seeds and search space."""
 
 import itertools
 import math
@@ -6,14 +6,14 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
+from annotated_types import Interval
 
-from fedpriv.config.compose import compose, groups, key_of
-from fedpriv.core.checks import between
+from fedpriv.config.compose import compose, compose_section, groups, key_of, parsed_override
+from fedpriv.core.bounds import Whole
+from fedpriv.core.components import checked
+from fedpriv.core.defaults import defaults_of
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.experiments.arms import Arm
 from fedpriv.experiments.comparison import Comparison
@@ -23,28 +23,27 @@ from fedpriv.runtimes.ray.session import ray_installed
 
 MAX_ARMS = 500
 MAX_SEEDS = 1000
-_SEEDS = 5
+_DEFAULTS = defaults_of("compare")
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 
 
-def design_for(arguments: Sequence[str]) -> tuple[Comparison, Path]:
+def comparison_for(arguments: Sequence[str]) -> tuple[Comparison, Path]:
     for text in arguments:
         require(
             bool(re.fullmatch(r"[^-~=][^=]*=.+", text, re.DOTALL)),
             f"`{text}` is not a setting: write key=value, or key=a,b to compare several values.",
         )
-    given = {key_of(text): text for text in arguments}
+    own, rest = compose_section("compare", arguments, bare=True)
+    given = {key_of(text): text for text in rest}
     require(
         "resume" not in given, "A comparison needs no resume=: run the same command with the same output."
     )
-    own = {
-        key: given.pop(key).partition("=")[2]
-        for key in list(given)
-        if key in ("seeds", "seed", "score", "tune", "output") or key.startswith("tune.")
-    }
-    output = compose([f"output={own['output']}"])["output"] if "output" in own else None
+    output = compose([given.pop("output")])["output"] if "output" in given else None
     folder = fresh_path() if output is None else Path(output).expanduser()
-    seeds, search = _seeds(own.get("seeds"), own.get("seed")), _search(own, frozenset(given))
+    dimensions = tuple(_dimension(given.pop(key)) for key in list(given) if key.startswith("tune."))
+    trials = checked("tune", own.get("tune", _DEFAULTS["tune"]), int)
+    require(bool(trials or not dimensions), "tune.KEY needs a number of trials: add tune=20.")
+    seeds, search = _seeds(own), Search(trials, dimensions, frozenset(given)) if trials else None
     shown = shlex.join(["fedpriv", "compare", *(text for text in arguments if key_of(text) != "output")])
     return Comparison(arms_for(list(given.values())), seeds, shown, own.get("score"), search), folder
 
@@ -77,7 +76,7 @@ def arm_for(labels: Mapping[str, str], overrides: Sequence[str]) -> Arm:
 def _options(text: str) -> dict[str, str]:
     """Each value's label, and the override that sets it."""
     head, key = text.partition("=")[0], key_of(text)
-    parsed = _parsed(text)
+    parsed = parsed_override(text)
     if parsed is None or not parsed.is_sweep_override():
         value = text.partition("=")[2]
         # Hydra's grammar has no letters beyond ASCII, which names of columns and files do.
@@ -94,57 +93,34 @@ def _options(text: str) -> dict[str, str]:
     return {value.strip("'\""): f"{head}={value}" for value in values}
 
 
-def _parsed(text: str) -> Override | None:
-    try:
-        return OverridesParser.create().parse_overrides([text])[0]
-    except HydraException:
-        return None
-
-
-def _seeds(seeds: str | None, seed: str | None) -> list[int]:
+def _seeds(own: Mapping[str, Any]) -> list[int]:
     """`seeds` is a count or a list. `seed` is the first of a count, or a list itself."""
-    if seed is not None and "," in seed:
-        require(seeds is None, f"seed={seed} and seeds={seeds} both choose the seeds: keep one.")
-        seeds, seed = seed, None
-    text, first = seeds or str(_SEEDS), "0" if seed in (None, "null") else str(seed)
-    parts = [part.strip() for part in text.strip("[]").split(",")]
+    seeds, first = own.get("seeds", _DEFAULTS["seeds"]), own.get("seed")
+    if isinstance(first, list) and "seeds" not in own:
+        seeds, first = first, None
     require(
-        all(re.fullmatch(r"[0-9]{1,12}", part) for part in parts),
-        f"seeds={text} is neither a count nor a list of whole numbers: write seeds=5 or seeds=11,12,13.",
+        isinstance(seeds, int | list),
+        f"seeds={seeds} is neither a count nor a list of whole numbers: write seeds=5 or seeds=11,12,13.",
     )
-    require(
-        bool(re.fullmatch(r"[0-9]{1,12}", first)), f"seed={first} must be a whole number of up to 12 digits."
-    )
-    if text.isdigit():
-        between("seeds", int(text), 1, MAX_SEEDS)
-        return list(range(int(first), int(first) + int(text)))
-    listed = [int(part) for part in parts]
-    require(seed is None, f"seed={seed} and seeds={text} both choose the seeds: keep one.")
-    require(
-        len(set(listed)) == len(listed),
-        f"seeds={text} repeats a seed, which is no new evidence: list each once.",
-    )
-    require(len(listed) <= MAX_SEEDS, f"seeds lists more than {MAX_SEEDS:,}: use fewer.")
+    if isinstance(seeds, int) and not isinstance(first, list):
+        first = 0 if first is None else checked("seed", first, Whole)
+        count = checked("seeds", seeds, Annotated[int, Interval(ge=1, le=MAX_SEEDS)])
+        return list(range(first, first + count))
+    require(first is None, f"seed={first} and seeds={seeds} both choose the seeds: keep one.")
+    require(0 < len(seeds) <= MAX_SEEDS, f"seeds lists {len(seeds):,} seeds: give from 1 to {MAX_SEEDS:,}.")
+    listed = [checked("seeds", seed, Whole) for seed in seeds]
+    require(len(set(listed)) == len(listed), f"seeds={seeds} repeats a seed: list each once.")
     return listed
 
 
-def _search(own: Mapping[str, str], pinned: frozenset[str]) -> Search | None:
-    dimensions = tuple(_dimension(key[5:], text) for key, text in own.items() if key.startswith("tune."))
-    trials = own.get("tune", "0")
-    require(
-        bool(re.fullmatch(r"[0-9]{1,9}", trials)),
-        f"tune={trials} must be the trials for each arm, such as tune=20.",
-    )
-    require(int(trials) > 0 or not dimensions, "tune.KEY needs a number of trials: add tune=20.")
-    return Search(int(trials), dimensions, pinned) if int(trials) else None
-
-
-def _dimension(key: str, text: str) -> Dimension:
+def _dimension(override: str) -> Dimension:
+    """`tune.KEY=LOW..HIGH` or `tune.KEY=a,b`."""
+    key, text = key_of(override).removeprefix("tune."), override.partition("=")[2]
     if ends := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})", text):
         low, high = (int(end) if end.lstrip("-").isdigit() else float(end) for end in ends.groups())
         require(math.isfinite(high - low), f"tune.{key}={text} has no end: give finite numbers.")
         return Span(key, low, high)
-    parsed = _parsed(f"key=[{text}]")
+    parsed = parsed_override(f"key=[{text}]")
     options: Any = parsed.value() if parsed else []
     require(len(options) > 1, f"tune.{key}={text} is no range: write LOW..HIGH, or choices such as 1,2,4.")
     return Choice((key,), tuple((option,) for option in options))

@@ -12,7 +12,7 @@ import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -46,38 +46,45 @@ def compose(overrides: Sequence[str]) -> dict[str, Any]:
     return with_absolute_paths(values)
 
 
-def compose_section(name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def compose_section(
+    name: str, overrides: Sequence[str], *, bare: bool = False
+) -> tuple[dict[str, Any], list[str]]:
     """The values that the `name.key=value` overrides set in conf/`name`.yaml, and the other overrides.
 
-    A section belongs to one command, so config.yaml does not have it. A list may be written without brackets.
+    A section belongs to one command, so config.yaml does not have it. A list needs no brackets. With `bare`, the
+    keys are typed without `name.`.
     """
-    own = [text for text in overrides if key_of(text).startswith(f"{name}.")]
-    defaults, cleaned = flattened(defaults_of(name), f"{name}."), {}
-    for text in own:
-        key, value = key_of(text), text.partition("=")[2]
-        if key not in defaults:
-            raise unknown_setting(key, defaults)
-        require(bool(value.strip()) and text[0] != "~", f"{key} has no value: write {key}=VALUE.")
-        if isinstance(defaults[key], list):
-            value = value if value.startswith("[") else f"[{value}]"
-            require(
-                parsed_override(f"{key}={value}") is not None,
-                f"`{text}` is not a setting: write a list as [first,second].",
-            )
-        parsed = parsed_override(f"{key}={value}")
-        single = parsed is not None and not parsed.is_sweep_override()
-        cleaned[key.partition(".")[2]] = f"{key}={value if single else _literal(value)}"
+    prefix, defaults, cleaned, rest = "" if bare else f"{name}.", defaults_of(name), {}, []
+    for text in overrides:
+        key, value = key_of(text), text.partition("=")[2].strip()
+        if "=" not in text or not (key in defaults if bare else key.startswith(prefix)):
+            rest.append(text)
+            continue
+        if (field := key.removeprefix(prefix)) not in defaults:
+            raise unknown_setting(key, [prefix + known for known in defaults])
+        require(bool(value) and text[0] != "~", f"{key} has no value: write {key}=VALUE.")
+        parsed = parsed_override(f"key={value}")
+        if parsed is None:
+            require(value[0] != "[", f"`{text}` is not a setting: write a list as [first,second].")
+            value = _literal(value)
+        elif parsed.is_sweep_override():
+            value = f"[{value}]" if parsed.value_type == ValueType.SIMPLE_CHOICE_SWEEP else _literal(value)
+        cleaned[field] = f"{name}.{field}={value}"
     try:
-        values: Any = OmegaConf.to_container(_composed([*cleaned.values()], name), resolve=True)
+        values: Any = OmegaConf.to_container(_composed([*cleaned.values()], name)[name], resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise InputError(f"{' '.join(own)} cannot be read: {str(error).splitlines()[0]}") from None
-    return {key: values[name][key] for key in cleaned}, [text for text in overrides if text not in own]
+        raise _unusable(error) from None
+    for field in cleaned:
+        if isinstance(defaults[field], list) and isinstance(values[field], str):
+            values[field] = values[field].split(",")
+    return {field: values[field] for field in cleaned}, rest
 
 
-def help_for(name: str) -> str:
+def help_for(name: str, *, bare: bool = False) -> str:
     """The keys of conf/`name`.yaml, with their defaults and comments, for a command's help."""
     rows = re.findall(r"^  (\w+): (.*?)  # (.*)", (CONF / f"{name}.yaml").read_text("utf-8"), re.MULTILINE)
-    return "\n".join(f"  {f'{name}.{key}={default}':<28} {comment}" for key, default, comment in rows)
+    prefix = "" if bare else f"{name}."
+    return "\n".join(f"  {f'{prefix}{key}={default}':<26} {comment}" for key, default, comment in rows)
 
 
 def normalised(overrides: Sequence[str]) -> list[str]:
@@ -214,6 +221,10 @@ def _explained(error: Exception, overrides: Sequence[str]) -> InputError:
                         f"With {group}={part['name']}, {unknown_setting(key, _settable(known))}"
                     )
                 return unknown_setting(key, [*_settable(known), *groups()])
+    return _unusable(error)
+
+
+def _unusable(error: Exception) -> InputError:
     return InputError(f"These settings cannot be combined: {' '.join(str(error).splitlines()[:2])}")
 
 

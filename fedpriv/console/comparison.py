@@ -1,4 +1,4 @@
-"""What a person sees of a comparison: its progress, and its table."""
+"""The progress and the results table of a comparison, on a terminal."""
 
 import sys
 
@@ -8,9 +8,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedpriv.accounting.accounts import rounded_up
-from fedpriv.experiments.jobs import Problem, RunSpec
 from fedpriv.experiments.results import Results, finished_summary
-from fedpriv.experiments.stats import estimate, paired_tests
+from fedpriv.experiments.run_spec import Problem, RunSpec
+from fedpriv.experiments.stats import arm_estimate, paired_tests
 from fedpriv.report.page import score
 from fedpriv.runs.folder import REPORT
 
@@ -49,15 +49,15 @@ class CompareDisplay:
         if self._progress:
             self._progress.update(self._task, completed=self._done)
 
-    def finished(self, job: RunSpec, problem: Problem | None) -> None:
+    def finished(self, spec: RunSpec, problem: Problem | None) -> None:
         self._report_skipped()
         self._done += 1
-        accuracy = finished_summary(job.folder).get("accuracy")
+        accuracy = finished_summary(spec.folder).get("accuracy")
         outcome = problem.status if problem else "done" if accuracy is None else f"accuracy {accuracy:.1%}"
         if self._progress:
-            self._progress.update(self._task, completed=self._done, description=f"{job.title}: {outcome}")
+            self._progress.update(self._task, completed=self._done, description=f"{spec.title}: {outcome}")
         if problem or not self._progress:
-            self.note(f"{self._done:>{len(str(self._total))}}/{self._total}  {job.title}: {outcome}")
+            self.note(f"{self._done:>{len(str(self._total))}}/{self._total}  {spec.title}: {outcome}")
 
     def summary(self, results: Results) -> None:
         self._stop()
@@ -65,20 +65,15 @@ class CompareDisplay:
         for column in ("arm", results.score, "95% interval", "ε", "δ", "for each", "against"):
             table.add_column(column, overflow="fold")
         for arm in results.distinct:
-            found, terms = estimate(arm.scores(results.score).values()), arm.guarantee
+            found, privacy = arm_estimate(arm, results), ["none"]
             mean, low, high = (score(value, results.score) for value in (found.mean, found.low, found.high))
-            privacy = (
-                (rounded_up(terms["epsilon"]), f"{terms['delta']:g}", terms["unit"], terms["observer"])
-                if terms
-                else ("none",)
-            )
-            table.add_row(
-                results.title(arm), mean, low if found.low is None else f"{low} to {high}", *privacy
-            )
+            if dp := arm.guarantee:
+                privacy = [rounded_up(dp["epsilon"]), f"{dp['delta']:g}", dp["unit"], dp["observer"]]
+            interval = low if found.low is None else f"{low} to {high}"
+            table.add_row(results.title(arm), mean, interval, *privacy)
         if table.row_count:
-            (
-                self._console if self._console.is_terminal else Console(width=200, markup=False, emoji=False)
-            ).print(table)
+            wide = Console(width=200, markup=False, emoji=False)
+            (self._console if self._console.is_terminal else wide).print(table)
         if tests := paired_tests(results):
             significant = sum(test.significant for test in tests)
             self.note(

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import socket
@@ -71,6 +72,11 @@ class Child:
     def last_words(self) -> str:
         lines = self._log.read_text(errors="replace").strip().splitlines() if self._log else []
         return " ".join(lines[-2:])
+
+
+def log_to_screen() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
+    logging.getLogger("fedpriv").setLevel(logging.INFO)
 
 
 def module(name: str, *arguments: object) -> list[str]:

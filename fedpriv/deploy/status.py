@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from fedpriv.core.errors import require
+from fedpriv.core.errors import FedprivError, require
 from fedpriv.deploy import stored
 from fedpriv.deploy.device import policy
 from fedpriv.deploy.server import federation as operator
@@ -24,13 +24,11 @@ def show(folder: Path) -> int:
 
 
 def _server(federation: operator.Federation) -> int:
-    from fedpriv.core.errors import FedprivError
-    from fedpriv.deploy.server import gateway as server
-    from fedpriv.deploy.server import proxy
+    from fedpriv.deploy.server import gateway, proxy
 
     nodes, serving = {}, False
     if stored.is_running(federation.folder):
-        with contextlib.suppress(FedprivError), contextlib.closing(server.connect(federation)) as link:
+        with contextlib.suppress(FedprivError), contextlib.closing(gateway.connect(federation)) as link:
             nodes, serving = link.nodes(), (federation.folder / proxy.PID_FILE).exists()
     print(f"Server   {'serving' if serving else 'not serving'} at {federation.address}")
     for member in federation.members():

@@ -14,11 +14,11 @@ from typing import Any
 from fedpriv.core.errors import require
 from fedpriv.experiments import results, tuning
 from fedpriv.experiments.arms import Arm, changed, digest, prepared
-from fedpriv.experiments.jobs import RunSpec
+from fedpriv.experiments.report import OUTPUTS, write_comparison_report
 from fedpriv.experiments.results import MANIFEST, Results, run_folder, title
+from fedpriv.experiments.run_spec import RunSpec
 from fedpriv.experiments.space import Search
-from fedpriv.experiments.workers import Follower, Workers
-from fedpriv.report.comparison import OUTPUTS, write_comparison_report
+from fedpriv.experiments.workers import ProgressListener, Workers
 from fedpriv.report.page import write_file
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtimes import RUNTIMES
@@ -38,28 +38,28 @@ class Comparison:
     run_reports: bool = True
 
 
-def compare(design: Comparison, folder: Path, follower: Follower) -> Results:
+def compare(comparison: Comparison, folder: Path, listener: ProgressListener) -> Results:
     """However it ends, the tables and the report cover the runs that have finished."""
     folder = folder.absolute()
     _require_ours(folder)
-    arms = prepared(design.arms)
+    arms = prepared(comparison.arms)
     distinct = list({arm.name: arm for arm in reversed(arms) if not arm.refused}.values())[::-1]
     require(bool(distinct), ("Every arm was refused. " if len(arms) > 1 else "") + str(arms[0].refused))
-    manifest = _manifest(design, arms, _score(design.score, distinct))
+    manifest = _manifest(comparison, arms, _score(comparison.score, distinct))
     for arm in distinct:
         RUNTIMES.build(arm.values["runtime"])
-    if design.search:
-        tuning.check(design.search, distinct)
+    if comparison.search:
+        tuning.check(comparison.search, distinct)
 
     with RunFolder(folder).locked():
-        _set_aside(folder, manifest, follower)
+        _set_aside(folder, manifest, listener)
         _save(folder, manifest)
         for arm in arms:
             if arm.refused:
-                follower.note(f"Refused {title(arm.labels)}: {arm.refused}")
+                listener.note(f"Refused {title(arm.labels)}: {arm.refused}")
         try:
-            with Workers(follower, _parallel(distinct)) as workers:
-                _train(design, distinct, folder, manifest, workers, follower)
+            with Workers(listener, _parallel(distinct)) as workers:
+                _train(comparison, distinct, folder, manifest, workers, listener)
         except BaseException:
             with contextlib.suppress(Exception):
                 write_comparison_report(folder)
@@ -69,48 +69,51 @@ def compare(design: Comparison, folder: Path, follower: Follower) -> Results:
 
 
 def _train(
-    design: Comparison,
+    comparison: Comparison,
     arms: Sequence[Arm],
     folder: Path,
     manifest: dict[str, Any],
     workers: Workers,
-    follower: Follower,
+    listener: ProgressListener,
 ) -> None:
     chosen: dict[str, Mapping[str, Any]] = {str(arm.name): {} for arm in arms}
-    if design.search:
-        follower.stage(
-            f"Tuning {len(arms)} arms, {design.search.trials} trials each", len(arms) * design.search.trials
+    if comparison.search:
+        listener.stage(
+            f"Tuning {len(arms)} arms, {comparison.search.trials} trials each",
+            len(arms) * comparison.search.trials,
         )
-        manifest["searches"] = tuning.tune(arms, design.search, manifest["score"], folder, workers)
+        manifest["searches"] = tuning.tune(arms, comparison.search, manifest["score"], folder, workers)
         for name, search in manifest["searches"].items():
             chosen[name] = search["trials"][search["best"]]["settings"] if search["best"] else {}
     manifest["runs"] = {
         name: f"{name}-{digest(changes)}" if changes else name for name, changes in chosen.items()
     }
     _save(folder, manifest)
-    jobs = [
+    specs = [
         RunSpec(
             f"{title(arm.labels)}, seed {seed}",
             run_folder(folder, manifest["runs"][arm.name], seed),
             changed(arm.values, {**chosen[str(arm.name)], "seed": seed}),
-            report=design.run_reports,
+            report=comparison.run_reports,
         )
-        for seed in design.seeds  # a seed at a time, so that an unfinished comparison is still paired
+        for seed in comparison.seeds  # a seed at a time, so that an unfinished comparison is still paired
         for arm in arms
     ]
-    follower.stage(f"Training {len(arms)} distinct arms on {len(design.seeds)} seeds", len(jobs))
-    for path, problem in workers.do(jobs).items():
+    listener.stage(f"Training {len(arms)} distinct arms on {len(comparison.seeds)} seeds", len(specs))
+    for path, problem in workers.do(specs).items():
         manifest["problems"][path.relative_to(folder).as_posix()] = asdict(problem)
     _save(folder, manifest)
 
 
-def _manifest(design: Comparison, arms: Sequence[Arm], score: str) -> dict[str, Any]:
+def _manifest(comparison: Comparison, arms: Sequence[Arm], score: str) -> dict[str, Any]:
     return {
         "format": results.FORMAT,
-        "command": design.command,
+        "command": comparison.command,
         "score": score,
-        "seeds": list(design.seeds),
-        "search": repr((design.search.trials, design.search.dimensions)) if design.search else None,
+        "seeds": list(comparison.seeds),
+        "search": repr((comparison.search.trials, comparison.search.dimensions))
+        if comparison.search
+        else None,
         "arms": [{"labels": dict(arm.labels), "name": arm.name, "refused": arm.refused} for arm in arms],
         "earlier_seeds": [],
         "searches": {},
@@ -143,7 +146,7 @@ def _require_ours(folder: Path) -> None:
         )
 
 
-def _set_aside(folder: Path, manifest: dict[str, Any], follower: Follower) -> None:
+def _set_aside(folder: Path, manifest: dict[str, Any], listener: ProgressListener) -> None:
     """Keep the tables and the report of a different comparison that used this folder."""
     if not (folder / MANIFEST).exists():
         return
@@ -161,4 +164,4 @@ def _set_aside(folder: Path, manifest: dict[str, Any], follower: Follower) -> No
     for name in OUTPUTS:
         with contextlib.suppress(FileNotFoundError):
             (folder / name).rename(place / name)
-    follower.note(f"This folder held a different comparison, whose tables and report are now in {place}.")
+    listener.note(f"This folder held a different comparison, whose tables and report are now in {place}.")

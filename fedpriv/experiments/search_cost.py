@@ -1,4 +1,4 @@
-"""What a search and one final run cost together, for the clients that they trained on."""
+"""The privacy cost of a hyperparameter search and one final run, for the clients that they trained on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,27 +22,16 @@ def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> lis
     """
     tried, costs = [_balances(folder) for folder in trials], []
     for name, last in _balances(final).items():
-        terms = last.account
+        account, runs = last.account, len(trials) + 1
+        delta, method = account.delta, account.accountant
         worst = max((found[name] for found in tried if name in found), key=Balance.epsilon, default=last)
-        if terms.filter_order is None and all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
-            events = [*worst.worst_events() * len(trials), *last.worst_events()]
-            spent, delta, method = (
-                epsilon(events, terms.delta, terms.accountant),
-                terms.delta,
-                terms.accountant,
-            )
+        if account.filter_order is None and all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
+            spent = epsilon([*worst.worst_events() * len(trials), *last.worst_events()], delta, method)
+            cost = {"epsilon": spent, "delta": delta, "method": method}
         else:
-            each = max(terms.cap or 0, worst.epsilon(), last.epsilon())
-            spent, delta, method = each * (len(trials) + 1), terms.delta * (len(trials) + 1), "basic"
-        costs.append(
-            {
-                "epsilon": spent,
-                "delta": delta,
-                "unit": terms.unit,
-                "observers": terms.observers,
-                "method": method,
-            }
-        )
+            each = max(account.cap or 0, worst.epsilon(), last.epsilon())
+            cost = {"epsilon": each * runs, "delta": delta * runs, "method": "basic"}
+        costs.append(cost | {"unit": account.unit, "observers": account.observers})
     return costs
 
 

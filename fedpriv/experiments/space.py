@@ -1,27 +1,18 @@
 """What a search may vary, and how far."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from fedpriv.core.checks import between
+from annotated_types import Interval
+
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
 from fedpriv.experiments.arms import has_key
 
-MAX_TRIALS = 1000
-_SHARED = (
-    "seed",
-    "public_seed",
-    "client",
-    "data",
-    "partition",
-    "eval",
-    "public",
-    "faults",
-    "tiers",
-    "runtime",
-    "device",
-)
+Trials = Annotated[int, Interval(ge=2, le=1000)]
+_DATA = ("client", "data", "partition", "eval", "public", "faults", "tiers")
+_SHARED = (*_DATA, "seed", "public_seed", "runtime", "device")
 _BUDGET = ("epsilon", "delta", "noise_multiplier")
 
 
@@ -67,15 +58,15 @@ Dimension = Span | Choice
 
 @dataclass(frozen=True)
 class Search:
-    trials: int
+    trials: Trials
     """For every arm. The first is the arm as it was given."""
     dimensions: tuple[Dimension, ...] = ()
     """Searched besides the usual ones, or in their place where the key is the same."""
-    pinned: frozenset[str] = field(default_factory=frozenset)
+    pinned: frozenset[str] = frozenset()
     """Keys that the user set, which are not searched unless `dimensions` names them."""
 
     def __post_init__(self) -> None:
-        between("tune", self.trials, 2, MAX_TRIALS)
+        checked("tune", self.trials, Trials)
         for key in self.keys:
             group, _, name = key.partition(".")
             require(

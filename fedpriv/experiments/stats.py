@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +58,11 @@ def estimate(values: Iterable[float]) -> Estimate:
     return Estimate(len(sample), mean, mean - reach, mean + reach)
 
 
+def arm_estimate(arm: ArmResult, results: Results) -> Estimate:
+    """Of the metric that the comparison is about."""
+    return estimate(arm.scores(results.score).values())
+
+
 def paired_tests(results: Results) -> list[PairedTest]:
     """Every two arms that differ in one swept key, corrected as one family."""
     pairs: dict[frozenset[str | None], PairedTest] = {}
@@ -72,7 +77,8 @@ def paired_tests(results: Results) -> list[PairedTest]:
 
 
 def paired_test(first: ArmResult, second: ArmResult, score: str) -> PairedTest | None:
-    a, b = _on_shared_seeds(first.scores(score), second.scores(score))
+    ours, theirs = first.scores(score), second.scores(score)
+    a, b = (np.array([scores[seed] for seed in ours if seed in theirs]) for scores in (ours, theirs))
     if not len(a):
         return None
     if np.ptp(a - b) <= 1e-12 * np.abs(a).max():
@@ -89,10 +95,3 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()
-
-
-def _on_shared_seeds(
-    first: Mapping[int, float], second: Mapping[int, float]
-) -> tuple[np.ndarray, np.ndarray]:
-    seeds = [seed for seed in first if seed in second]
-    return np.array([first[seed] for seed in seeds]), np.array([second[seed] for seed in seeds])

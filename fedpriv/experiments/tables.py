@@ -10,7 +10,7 @@ from fedpriv.experiments.stats import PairedTest, estimate
 
 Row = dict[str, Any]
 
-_TERMS = ("epsilon", "delta", "unit", "observer")
+_GUARANTEE = ("epsilon", "delta", "unit", "observer")
 _COSTS = ("rounds", "noise_multiplier", "bytes_up", "bytes_down", "seconds_per_round")
 
 
@@ -22,7 +22,7 @@ def run_rows(results: Results) -> list[Row]:
     rows = []
     for arm in results.arms:
         for run in arm.runs:
-            row = {**arm.labels, "seed": run.seed, **_terms(run.guarantee)}
+            row = {**arm.labels, "seed": run.seed, **_guarantee_columns(run.guarantee)}
             row |= {name: run.summary.get("scores", {}).get(name) for name in scores if name not in row}
             row |= {"status": run.status}
             row |= {name: run.summary.get(name) for name in _COSTS if name not in row}
@@ -36,7 +36,12 @@ def arm_rows(results: Results) -> list[Row]:
     for arm in results.arms:
         if scores := arm.scores(results.score):
             found = estimate(scores.values())
-            row = {**arm.labels, **_terms(arm.guarantee), "score": results.score, "seeds": found.count}
+            row = {
+                **arm.labels,
+                **_guarantee_columns(arm.guarantee),
+                "score": results.score,
+                "seeds": found.count,
+            }
             row |= {"mean": found.mean, "low": found.low, "high": found.high}
             if arm.search:
                 row["tuned"] = " ".join(f"{key}={value}" for key, value in chosen(arm.search).items())
@@ -78,8 +83,8 @@ def as_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def _terms(guarantee: Mapping[str, Any] | None) -> Row:
-    return {key: guarantee[key] if guarantee else None for key in _TERMS}
+def _guarantee_columns(guarantee: Mapping[str, Any] | None) -> Row:
+    return {key: guarantee[key] if guarantee else None for key in _GUARANTEE}
 
 
 def _cell(value: Any) -> Any:

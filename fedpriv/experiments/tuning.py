@@ -14,8 +14,8 @@ from typing import Any
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import require
 from fedpriv.experiments.arms import Arm, changed, digest, has_key, value_at
-from fedpriv.experiments.jobs import Problem, RunSpec
 from fedpriv.experiments.results import LOWER_IS_BETTER, finished_summary, title
+from fedpriv.experiments.run_spec import Problem, RunSpec
 from fedpriv.experiments.space import Choice, Dimension, Search, Span
 from fedpriv.experiments.workers import Workers
 from fedpriv.runs.folder import RunFolder
@@ -60,10 +60,10 @@ def tune(
     try:
         studies = [_Study(arm, search, score, folder) for arm in arms]
         for _ in range(search.trials):
-            jobs = [study.ask() for study in studies]
-            problems = workers.do(jobs)
-            for study, job in zip(studies, jobs, strict=True):
-                study.tell(job, problems.get(job.folder))
+            specs = [study.ask() for study in studies]
+            problems = workers.do(specs)
+            for study, spec in zip(studies, specs, strict=True):
+                study.tell(spec, problems.get(spec.folder))
     finally:
         optuna.logging.set_verbosity(before)
     return {str(arm.name): study.outcome() for arm, study in zip(arms, studies, strict=True)}
@@ -76,6 +76,7 @@ class _Study:
         self._arm, self._score, self._folder = arm, score, folder
         self._sign = -1 if score in LOWER_IS_BETTER else 1
         self._space = {" ".join(dimension.keys): dimension for dimension in search.space(arm.values)}
+        self._keys = [key for dimension in self._space.values() for key in dimension.keys]
         self._ranges = {name: _distribution(d, arm.values) for name, d in self._space.items()}
         with warnings.catch_warnings(action="ignore"):
             sampler = optuna.samplers.TPESampler(n_startup_trials=max(4, search.trials // 3), seed=0)
@@ -101,17 +102,16 @@ class _Study:
         place = self._folder / "tuning" / str(self._arm.name) / f"{number}-{digest(changes, scales)}"
         return RunSpec(f"{title(self._arm.labels)}, trial {number + 1}", place, values, scales)
 
-    def tell(self, job: RunSpec, problem: Problem | None) -> None:
+    def tell(self, spec: RunSpec, problem: Problem | None) -> None:
         import optuna
 
-        found = finished_summary(job.folder).get("scores", {}).get(self._score)
-        trial = {"folder": job.folder.relative_to(self._folder).as_posix(), "score": found}
+        found = finished_summary(spec.folder).get("scores", {}).get(self._score)
+        trial = {"folder": spec.folder.relative_to(self._folder).as_posix(), "score": found}
         if found is None:
             trial["problem"] = problem.message if problem else f"It has no {self._score}."
         else:
-            with Ledger(RunFolder(job.folder).ledger) as ledger:
-                keys = [key for dimension in self._space.values() for key in dimension.keys]
-                trial["settings"] = {key: value_at(ledger.run["settings"], key) for key in keys}
+            with Ledger(RunFolder(spec.folder).ledger) as ledger:
+                trial["settings"] = {key: value_at(ledger.run["settings"], key) for key in self._keys}
         self._trials.append(trial)
         if self._asked is None:
             if found is not None:
@@ -126,7 +126,7 @@ class _Study:
         scored = [number for number, trial in enumerate(self._trials) if trial["score"] is not None]
         return {
             "space": [str(dimension) for dimension in self._space.values()],
-            "keys": [key for dimension in self._space.values() for key in dimension.keys],
+            "keys": self._keys,
             "trials": self._trials,
             "best": max(scored, key=lambda number: self._sign * self._trials[number]["score"], default=None),
         }

@@ -1,4 +1,4 @@
-"""Does a comparison's jobs: side by side on Ray, which is started once and only if needed, or in turn."""
+"""Executes a comparison's runs: in parallel on Ray, which is started once and only if needed, or sequentially."""
 
 import contextlib
 import dataclasses
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedpriv.core.errors import require
-from fedpriv.experiments.jobs import Problem, RunSpec, perform
+from fedpriv.experiments.run_spec import Problem, RunSpec, perform
 from fedpriv.runtimes.ray.session import ray_session, restore_home
 
 _RETRIES = 2
 
 
-class Follower(Protocol):
-    """Is told how a comparison goes."""
+class ProgressListener(Protocol):
+    """Receives the progress of a comparison."""
 
     def note(self, text: str) -> None: ...
 
@@ -23,25 +23,25 @@ class Follower(Protocol):
     def skipped(self, count: int) -> None:
         """So many of the stage's runs had finished before."""
 
-    def finished(self, job: RunSpec, problem: Problem | None) -> None: ...
+    def finished(self, spec: RunSpec, problem: Problem | None) -> None: ...
 
 
 class Workers(contextlib.ExitStack):
     """With `parallel`, the settings of `runtime=ray`, each run has one worker. Otherwise it has its own runtime."""
 
-    def __init__(self, follower: Follower, parallel: Mapping[str, Any] | None) -> None:
+    def __init__(self, listener: ProgressListener, parallel: Mapping[str, Any] | None) -> None:
         super().__init__()
-        self._follower, self._parallel = follower, parallel
+        self._listener, self._parallel = listener, parallel
         self._on_ray = False
 
-    def do(self, jobs: Sequence[RunSpec]) -> dict[Path, Problem]:
-        """The problem of each job that had one, by its folder."""
-        waiting, problems = [job for job in jobs if not job.done], {}
-        self._follower.skipped(len(jobs) - len(waiting))
-        for job, problem in self._side_by_side(waiting) if self._parallel else self._in_turn(waiting):
-            self._follower.finished(job, problem)
+    def do(self, specs: Sequence[RunSpec]) -> dict[Path, Problem]:
+        """The problem of each run that had one, by its folder."""
+        waiting, problems = [spec for spec in specs if not spec.done], {}
+        self._listener.skipped(len(specs) - len(waiting))
+        for spec, problem in self._in_parallel(waiting) if self._parallel else self._sequentially(waiting):
+            self._listener.finished(spec, problem)
             if problem:
-                problems[job.folder] = problem
+                problems[spec.folder] = problem
         return problems
 
     def _start_ray(self, runtime: Mapping[str, Any]) -> None:
@@ -49,48 +49,46 @@ class Workers(contextlib.ExitStack):
             self.enter_context(ray_session(runtime.get("address")))
             self._on_ray = True
 
-    def _in_turn(self, jobs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
-        for job in jobs:
-            if job.values["runtime"]["name"] != "inprocess":
-                self._start_ray(job.values["runtime"])
-            yield job, perform(job)
+    def _sequentially(self, specs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
+        for spec in specs:
+            if spec.values["runtime"]["name"] != "inprocess":
+                self._start_ray(spec.values["runtime"])
+            yield spec, perform(spec)
 
-    def _side_by_side(self, jobs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
+    def _in_parallel(self, specs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Problem | None]]:
         assert self._parallel is not None
-        if not jobs:
+        if not specs:
             return
         self._start_ray(self._parallel)
         import ray
 
-        on_cpu = all(job.values["device"] == "cpu" for job in jobs)
-        width, share = _share_out(ray.cluster_resources(), self._parallel["workers"], on_cpu)
+        on_cpu = all(spec.values["device"] == "cpu" for spec in specs)
+        width, share = _resources(ray.cluster_resources(), self._parallel["workers"], on_cpu)
         runtime = {"name": "inprocess", "workers": max(1, int(share["num_cpus"]))}
         options: Any = {"max_retries": _RETRIES, "max_calls": 0, **share}
         task = ray.remote(**options)(_perform_on_worker)
-        waiting = list(reversed(jobs))
+        waiting = list(reversed(specs))
         running: dict[Any, RunSpec] = {}
         while waiting or running:
             while waiting and len(running) < width:
-                job = waiting.pop()
-                sent = dataclasses.replace(job, values={**job.values, "runtime": runtime})
-                running[task.remote(sent)] = job
+                spec = waiting.pop()
+                sent = dataclasses.replace(spec, values={**spec.values, "runtime": runtime})
+                running[task.remote(sent)] = spec
             for call in ray.wait(list(running), timeout=1)[0]:
                 try:
                     problem = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    cause = (
-                        f"Its worker died ({type(error).__name__}). If memory ran out, lower runtime.workers."
-                    )
-                    problem = Problem("failed", cause)
+                    cause = f"Its worker died ({type(error).__name__})."
+                    problem = Problem("failed", f"{cause} If memory ran out, lower runtime.workers.")
                 yield running.pop(call), problem
 
 
-def _perform_on_worker(job: RunSpec) -> Problem | None:
+def _perform_on_worker(spec: RunSpec) -> Problem | None:
     restore_home()
-    return perform(job)
+    return perform(spec)
 
 
-def _share_out(
+def _resources(
     cluster: Mapping[str, float], wanted: int | None, on_cpu: bool
 ) -> tuple[int, dict[str, float]]:
     """How many runs go at once, and what each may use."""

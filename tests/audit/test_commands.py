@@ -66,7 +66,7 @@ def test_a_refuted_guarantee_exits_with_1(tmp_path, monkeypatch, capsys):
         ("audit.canary=10", "did you mean audit.canaries"),
         ("audit.canaries=3", "out of range"),
         ("audit.canaries=many", "whole number"),
-        ("audit.attacks=[guessing]", "'canaries', 'membership'"),
+        ("audit.attacks=[guessing]", "canaries, membership"),
         ("audit.attacks=[]", "is empty"),
         ("audit.attacks=[", "write a list"),
         ("resume=somewhere", "fedpriv audit RUN"),

@@ -94,8 +94,9 @@ def test_a_damaged_or_newer_ledger_stops_the_device(tmp_path, damage):
         ledger.costs()
 
 
-def test_a_policy_is_kept_until_its_owner_changes_it(tmp_path):
-    given = ["policy.epsilon=2", "policy.delta=1e-6", "policy.modes=[local,distributed]"]
+@pytest.mark.parametrize("modes", ["[local,distributed]", "local,distributed", "'local,distributed'"])
+def test_a_policy_is_kept_until_its_owner_changes_it(tmp_path, modes):
+    given = ["policy.epsilon=2", "policy.delta=1e-6", f"policy.modes={modes}"]
     device_settings(tmp_path, given)[0].write(tmp_path)
     kept = device_settings(tmp_path, ["policy.min_cohort=5"])[0]
     assert kept == Policy(2.0, 1e-6, modes=("local", "distributed"), min_cohort=5)
@@ -104,7 +105,9 @@ def test_a_policy_is_kept_until_its_owner_changes_it(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "remedy"),
     [
-        ("policy.epsilon=.nan", "finite"),
+        ("policy.epsilon=nan", "finite"),
+        ("policy.epsilon=~", "must be a number"),
+        ("policy.modes=[local", "write a list"),
         ("policy.epsilon=-1", "out of range"),
         ("policy.epsilon=", "no value"),
         ("policy.epsilom=1", "did you mean policy.epsilon"),

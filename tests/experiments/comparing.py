@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 
-from fedpriv.cli.sweep import design_for
+from fedpriv.cli.sweep import comparison_for
 from fedpriv.experiments.comparison import compare
 
 TINY = ("data=synthetic", "data.test_examples=300", "client=60", "cohort=10", "rounds=3", "runtime=inprocess")
@@ -30,7 +30,7 @@ class Log:
 
 def compared(folder, *arguments):
     """The results and the log, without a report for each run."""
-    design, log = design_for([*TINY, *arguments])[0], Log()
+    design, log = comparison_for([*TINY, *arguments])[0], Log()
     return compare(dataclasses.replace(design, run_reports=False), folder, log), log
 
 

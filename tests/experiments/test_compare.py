@@ -6,7 +6,7 @@ from scipy import stats
 
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.cli import main
-from fedpriv.cli.sweep import design_for
+from fedpriv.cli.sweep import comparison_for
 from fedpriv.experiments import stats as ours
 from fedpriv.experiments.tables import as_csv
 from fedpriv.runs.folder import RunFolder
@@ -177,7 +177,7 @@ def test_a_folder_in_other_use_is_left_alone(tmp_path, capsys):
     [("rounds=1", [0, 1, 2, 3, 4]), ("seeds=[7]", [7]), ("seeds=9,3", [9, 3]), ("seed=4 seeds=2", [4, 5])],
 )
 def test_seeds(given, seeds):
-    assert design_for(given.split())[0].seeds == seeds
+    assert comparison_for(given.split())[0].seeds == seeds
 
 
 def test_formulas_stay_text_in_csv():

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fedpriv.cli import main
-from fedpriv.cli.sweep import design_for
+from fedpriv.cli.sweep import comparison_for
 from fedpriv.experiments.comparison import compare
 from tests.experiments.comparing import Log
 
@@ -26,7 +26,7 @@ PLOTS = """[...document.querySelectorAll("figure svg")].map(svg => ({
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory, table):
     folder = tmp_path_factory.mktemp("comparison")
-    design = design_for([*table, "privacy=none,central,local_dpsgd", "privacy.epsilon=1,4", "seeds=2"])[0]
+    design = comparison_for([*table, "privacy=none,central,local_dpsgd", "privacy.epsilon=1,4", "seeds=2"])[0]
     compare(dataclasses.replace(design, run_reports=False), folder, Log())
     return folder
 

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.config.compose import compose, key_of
+from fedpriv.config.compose import compose, compose_section, key_of
 from fedpriv.console.exits import guarded
 from fedpriv.core.errors import require
 from fedpriv.deploy import stored
-from fedpriv.deploy.device.policy import Policy, plain
-from fedpriv.deploy.processes import Child, module
+from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.processes import Child, log_to_screen, module
 
 if TYPE_CHECKING:
     from flwr.clientapp import ClientApp
@@ -28,25 +28,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _log = logging.getLogger("fedpriv")
 
 
-def log_to_screen() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
-    _log.setLevel(logging.INFO)
-
-
 def device_settings(folder: Path, overrides: Sequence[str]) -> tuple[Policy, dict[str, Any]]:
     """The folder's policy with the `policy.` keys applied, and the settings that the other keys compose."""
-    rules = [text for text in overrides if text.startswith("policy.") and "=" in text]
-    rest = [text for text in overrides if text not in rules]
+    changes, rest = compose_section("policy", overrides)
     for text in rest:
         require(
             key_of(text).partition(".")[0] in _OWN_KEYS,
             f"{key_of(text)} is not a device's to set: give policy, {', '.join(_OWN_KEYS)}. The server sends the rest.",
         )
-    changes = {key_of(text).removeprefix("policy."): plain(text.partition("=")[2], text) for text in rules}
-    for name, value in changes.items():
-        require(value is not None or f"policy.{name}=null" in rules, f"policy.{name} has no value: give one.")
-    if isinstance(changes.get("modes"), str):
-        changes["modes"] = changes["modes"].split(",")
     return Policy.read(folder, changes), compose(rest)
 
 
@@ -64,11 +53,8 @@ def supervise(bundle: Path, folder: Path, policy: Policy, settings: dict[str, An
                     return 2
             finally:
                 child.stop()
-            pause = (
-                _FIRST_PAUSE
-                if time.monotonic() - started > _LONGEST_PAUSE
-                else min(2 * pause, _LONGEST_PAUSE)
-            )
+            was_stable = time.monotonic() - started > _LONGEST_PAUSE
+            pause = _FIRST_PAUSE if was_stable else min(2 * pause, _LONGEST_PAUSE)
             hint = " If its key is enrolled, check this machine's clock." if pause == _LONGEST_PAUSE else ""
             _log.info("Disconnected. Trying again in %g s.%s", pause, hint)
             time.sleep(pause)
@@ -79,8 +65,8 @@ def node_command(bundle: Path, folder: Path, settings: dict[str, Any], first: bo
     return module("fedpriv.deploy.device.node", bundle, folder, json.dumps(settings), int(first))
 
 
-def _introduce(name: str, folder: Path, policy: Policy, source: dict[str, Any]) -> None:
-    """Find what can be found wrong before a run, since a run is never told."""
+def _check_data(name: str, folder: Path, policy: Policy, source: dict[str, Any]) -> None:
+    """Check the data at start-up and log the budget. During a run, errors in the data are hidden from the server."""
     from fedpriv.data import SOURCES
     from fedpriv.deploy.device import budget, own_data
     from fedpriv.deploy.device.ledger import open_ledger
@@ -122,7 +108,7 @@ def _serve(path: str, state: str, composed: str, first: str) -> int:
     bundle, folder, settings = Bundle.read(Path(path)), Path(state), json.loads(composed)
     policy = Policy.read(folder)
     if int(first):
-        _introduce(bundle.name, folder, policy, settings["data"])
+        _check_data(bundle.name, folder, policy, settings["data"])
     with contextlib.suppress(KeyboardInterrupt):
         app = functools.partial(_client_app, folder, policy, settings)
         run_supernode(bundle.address, bundle.authority.encode(), bundle.private_key(), app)

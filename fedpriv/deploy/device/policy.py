@@ -4,42 +4,36 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
+from annotated_types import Interval
 
-from fedpriv.core.checks import between, fraction
+from fedpriv.core.bounds import Count, Fraction, FractionOrZero
 from fedpriv.core.components import parse
-from fedpriv.core.errors import InputError, one_of, require
+from fedpriv.core.defaults import defaults_of
+from fedpriv.core.errors import InputError, require
 from fedpriv.deploy import stored
 
 FILE = "policy.yaml"
-_MODES = ("central", "distributed", "local", "local_dpsgd", "none")
+_Mode = Literal["central", "distributed", "local", "local_dpsgd", "none"]
+_DEFAULTS = defaults_of("policy")
 
 
 @dataclass(frozen=True)
 class Policy:
-    epsilon: float | None = 10.0
-    """Over the device's lifetime, across all runs and servers. `None` is no limit."""
-    delta: float = 1e-5
-    unit: Literal["user", "record"] = "user"
-    """What ε protects: all the device's data at once, or any one record of it."""
-    modes: tuple[str, ...] = _MODES[:-1]
-    min_cohort: int = 2
-    """The fewest devices in a secure sum. 1 also allows sending an update without the device's own noise bare."""
-    max_dropout: float = 0.5
-    min_collusion: float = 0.05
-    max_weights: int = 20_000_000
+    """conf/policy.yaml describes the fields and holds their defaults."""
+
+    epsilon: Annotated[float, Interval(ge=0.01, le=10_000)] | None = _DEFAULTS["epsilon"]
+    delta: Fraction = _DEFAULTS["delta"]
+    unit: Literal["user", "record"] = _DEFAULTS["unit"]
+    modes: tuple[_Mode, ...] = tuple(_DEFAULTS["modes"])
+    min_cohort: Count = _DEFAULTS["min_cohort"]
+    max_dropout: FractionOrZero = _DEFAULTS["max_dropout"]
+    min_collusion: FractionOrZero = _DEFAULTS["min_collusion"]
+    max_weights: Count = _DEFAULTS["max_weights"]
 
     def __post_init__(self) -> None:
-        between("policy.epsilon", self.epsilon, 0.01, 10_000)
-        fraction("policy.delta", self.delta)
-        for mode in self.modes:
-            one_of("policy.modes", mode, _MODES)
-        between("policy.min_cohort", self.min_cohort, 1)
-        fraction("policy.max_dropout", self.max_dropout, zero=True)
-        fraction("policy.min_collusion", self.min_collusion, zero=True)
-        between("policy.max_weights", self.max_weights, 1)
         require(
             "none" not in self.modes or self.epsilon is None,
             "policy.modes includes none, which no budget can cover: remove it, or set policy.epsilon=null.",
@@ -48,9 +42,7 @@ class Policy:
     @classmethod
     def read(cls, folder: Path, changes: Mapping[str, Any] | None = None) -> "Policy":
         """The folder's policy, or the default one, with these changes."""
-        path, values = folder / FILE, {}
-        if path.exists():
-            values = stored.versioned(path, plain(stored.read(path, 1 << 16), str(path)))
+        values = stored.versioned(path, _read_yaml(path)) if (path := folder / FILE).exists() else {}
         return parse(cls, values | dict(changes or {}), "policy")
 
     def write(self, folder: Path) -> None:
@@ -58,11 +50,11 @@ class Policy:
         stored.write(folder / FILE, yaml.safe_dump(values, sort_keys=False, default_flow_style=None))
 
 
-def plain(text: str, origin: str) -> Any:
+def _read_yaml(path: Path) -> Any:
     """YAML as the rest of the config reads it, where 1e-6 is a number."""
     from omegaconf._utils import get_yaml_loader
 
     try:
-        return yaml.load(text, get_yaml_loader())
+        return yaml.load(stored.read(path, 1 << 16), get_yaml_loader())
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid YAML ({' '.join(str(error).split())}): mend it.") from None
+        raise InputError(f"{path} is not valid YAML ({' '.join(str(error).split())}): mend it.") from None

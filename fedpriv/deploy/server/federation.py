@@ -74,10 +74,11 @@ class Federation:
     def revoke(self, names: Sequence[str]) -> None:
         with self.changing():
             members = self.members()
-            for name in set(names) - {member.name for member in members}:
-                require(
-                    False, f"No device is named {name}: `fedpriv deploy status {self.folder}` lists them."
-                )
+            unknown = ", ".join(sorted(set(names) - {member.name for member in members}))
+            require(
+                not unknown,
+                f"No device is named {unknown}: `fedpriv deploy status {self.folder}` lists them.",
+            )
             self._store([dataclasses.replace(m, revoked=m.revoked or m.name in names) for m in members])
 
     def changing(self) -> filelock.BaseFileLock:

@@ -1,4 +1,4 @@
-"""The server: a SuperLink on loopback, the proxy in front of it, and the process that conducts a run."""
+"""The server: a SuperLink on loopback, the proxy in front of it, and the process of the submitted run."""
 
 import contextlib
 import logging
@@ -81,24 +81,24 @@ def serve(federation: Federation) -> None:
     """Until interrupted. Whatever dies is started again, and an unfinished run is resumed."""
     with stored.running(federation.folder, "A server"):
         while True:
-            with Gateway(federation) as gateway, contextlib.closing(_Conductor(federation)) as conductor:
+            with Gateway(federation) as gateway, contextlib.closing(_RunSupervisor(federation)) as runs:
                 _log.info("Serving devices at %s.", federation.address)
                 while gateway.alive:
                     with contextlib.suppress(LinkDown):
                         gateway.apply_roster()
-                    conductor.tend()
+                    runs.poll()
                     time.sleep(0.3)
                 _log.warning("The SuperLink or the proxy has stopped. Starting both again.")
 
 
-class _Conductor:
+class _RunSupervisor:
     """Keeps a process on the submitted run until that ends by itself or is cancelled."""
 
     def __init__(self, federation: Federation) -> None:
         self._federation, self._crashes = federation, 0
         self._child: Child | None = None
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         job = jobs.current(self._federation)
         if job is None or job.status is not None:
             return
@@ -117,9 +117,8 @@ class _Conductor:
             self._crashes += 1
             if self._crashes == _MOST_CRASHES:
                 with (self._federation.folder / jobs.LOG).open("a") as log:
-                    print(
-                        f"error: The run's process was killed {_MOST_CRASHES} times: check the memory.",
-                        file=log,
+                    log.write(
+                        f"error: The run's process was killed {_MOST_CRASHES} times: check the memory.\n"
                     )
                 self._finish(job, 1)
 

@@ -5,27 +5,27 @@ import os
 import sys
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from fedpriv.core.checks import between
-from fedpriv.core.errors import RunError, require
+from annotated_types import Interval
+
+from fedpriv.core.errors import InputError, RunError, require
 from fedpriv.deploy import stored
 from fedpriv.deploy.server.federation import Federation
 
 LOG = "run.log"
 _FILE = "run.json"
 
+Deadline = Annotated[float, Interval(ge=1, le=86_400)]
+Wait = Annotated[float, Interval(ge=0, le=10**7)]
+
 
 @dataclass(frozen=True)
 class Timeouts:
-    deadline: float = 120.0
+    deadline: Deadline = 120.0
     """Seconds for a device to answer one message."""
-    wait: float = 600.0
+    wait: Wait = 600.0
     """Seconds for enough devices to come online."""
-
-    def __post_init__(self) -> None:
-        between("--deadline", self.deadline, 1, 86_400)
-        between("--wait", self.wait, 0, 10**7)
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,15 @@ def submit(federation: Federation, job: Submission) -> None:
     )
     with federation.changing():
         if (before := current(federation)) and before.status is None:
-            require(False, f"{before.output} is still running: wait, or `fedpriv deploy cancel {folder}`.")
+            raise InputError(f"{before.output} is still running: wait, or `fedpriv deploy cancel {folder}`.")
         stored.write(folder / LOG, "")
         stored.write_json(folder / _FILE, dataclasses.asdict(job))
 
 
 def cancel(federation: Federation) -> Submission:
     job = current(federation)
-    require(job is not None and job.status is None, "No run is under way, so there is nothing to cancel.")
-    assert job is not None
+    if job is None or job.status is not None:
+        raise InputError("No run is under way, so there is nothing to cancel.")
     change(federation, cancelled=True)
     return job
 

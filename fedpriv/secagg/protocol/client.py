@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count, FractionOrZero
+from fedpriv.core.components import checked
 from fedpriv.core.errors import InputError
 from fedpriv.secagg.protocol import crypto, masks, shamir, wire
 from fedpriv.secagg.protocol.crypto import KEY_BYTES
@@ -13,19 +14,22 @@ from fedpriv.secagg.protocol.errors import Rejected
 from fedpriv.secagg.protocol.graph import check_tolerances, derive_graph, lowest_threshold
 from fedpriv.secagg.protocol.state import ProtocolState
 
+_Reply = tuple[bytes, ProtocolState]
+"""The body of a reply, and the next state."""
+
 
 @dataclass(frozen=True)
 class ClientLimits:
     """The least that a client accepts, whatever the server proposes."""
 
-    min_cohort: int
-    min_survivors: int
-    dropout: float
-    collusion: float
+    min_cohort: Count
+    min_survivors: Count
+    dropout: FractionOrZero
+    collusion: FractionOrZero
 
     def __post_init__(self) -> None:
-        between("secagg.min_cohort", self.min_cohort, 1)
-        between("secagg.min_survivors", self.min_survivors, 1)
+        checked("secagg.min_cohort", int(self.min_cohort), Count)
+        checked("secagg.min_survivors", int(self.min_survivors), Count)
         check_tolerances(self.dropout, self.collusion)
 
 
@@ -57,16 +61,16 @@ def respond(
     if stage == "keys":
         if old is not None and old.binding == binding:
             raise Rejected("The keys stage of this round has been answered already.")
-        terms = wire.ProtocolParameters.read(reader)
-        current = ProtocolState(stage, int(client), binding, terms, seat=reader.number())
+        params = wire.ProtocolParameters.read(reader)
+        current = ProtocolState(stage, int(client), binding, params, seat=reader.number())
     elif old is None or old.client != client or old.answered != wire.STAGES[wire.STAGES.index(stage) - 1]:
         raise Rejected(f"The {stage} stage is out of order, or has been answered already.")
     else:
         current = replace(old, answered=stage)
-    if not binding == current.binding == current.terms.binding(context):
+    if not binding == current.binding == current.params.binding(context):
         raise Rejected("The message belongs to another run or round.")
-    if current.terms.bits != bits:
-        raise Rejected(f"The server sums {current.terms.bits}-bit numbers, and this client {bits}-bit ones.")
+    if current.params.bits != bits:
+        raise Rejected(f"The server sums {current.params.bits}-bit numbers, and this client {bits}-bit ones.")
 
     if stage == "keys":
         body, new = _advertise(reader, current, policy)
@@ -79,21 +83,19 @@ def respond(
     return wire.header(stage, wire.REPLY, client, binding) + body, new.encode()
 
 
-def _advertise(
-    reader: wire.Reader, state: ProtocolState, policy: ClientLimits
-) -> tuple[bytes, ProtocolState]:
+def _advertise(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> _Reply:
     reader.end()
-    terms = state.terms
-    usable = terms.graph.fits(terms.cohort) and terms.dimension > 0 and 2 <= terms.bits <= 64
-    if not usable or state.seat >= terms.cohort:
-        raise Rejected("The terms of the round contradict each other.")
-    _check_policy(terms, policy)
+    params = state.params
+    usable = params.graph.fits(params.cohort) and params.dimension > 0 and 2 <= params.bits <= 64
+    if not usable or state.seat >= params.cohort:
+        raise Rejected("The parameters of the round contradict each other.")
+    _check_limits(params, policy)
     sealing, masking = crypto.KeyPair(), crypto.KeyPair()
     return sealing.public + masking.public, replace(state, own=sealing.secret + masking.secret)
 
 
-def _check_policy(terms: wire.ProtocolParameters, policy: ClientLimits) -> None:
-    cohort, graph = terms.cohort, terms.graph
+def _check_limits(params: wire.ProtocolParameters, policy: ClientLimits) -> None:
+    cohort, graph = params.cohort, params.graph
     fewest = max(policy.min_cohort, policy.min_survivors)
     if cohort < fewest:
         raise Rejected(f"A cohort of {cohort} is below this client's minimum of {fewest}.")
@@ -109,9 +111,9 @@ def _check_policy(terms: wire.ProtocolParameters, policy: ClientLimits) -> None:
         raise Rejected(f"A threshold of {graph.threshold} is below this client's minimum of {threshold}.")
 
 
-def _share(reader: wire.Reader, state: ProtocolState) -> tuple[bytes, ProtocolState]:
-    seat, binding, graph = state.seat, state.binding, state.terms.graph
-    table = reader.table(2 * KEY_BYTES, graph.neighbours(seat, state.terms.cohort))
+def _share(reader: wire.Reader, state: ProtocolState) -> _Reply:
+    seat, binding, graph = state.seat, state.binding, state.params.graph
+    table = reader.table(2 * KEY_BYTES, graph.neighbours(seat, state.params.cohort))
     reader.end()
     _check_holders(len(table), state)
     sealing, masking = (crypto.KeyPair(secret) for secret in _halves(state.own))
@@ -140,27 +142,25 @@ def _share(reader: wire.Reader, state: ProtocolState) -> tuple[bytes, ProtocolSt
     return b"".join(reply), replace(state, own=own, held=held)
 
 
-def _mask(
-    reader: wire.Reader, state: ProtocolState, vector: np.ndarray | None
-) -> tuple[bytes, ProtocolState]:
+def _mask(reader: wire.Reader, state: ProtocolState, vector: np.ndarray | None) -> _Reply:
     sealed = reader.table(wire.SEALED_BYTES, state.held)
     reader.end()
     _check_holders(len(sealed), state)
-    terms = state.terms
-    if vector is None or vector.dtype.kind not in "iu" or vector.shape != (terms.dimension,):
-        raise Rejected(f"The round sums vectors of {terms.dimension:,} integers, and this client has none.")
+    params = state.params
+    if vector is None or vector.dtype.kind not in "iu" or vector.shape != (params.dimension,):
+        raise Rejected(f"The round sums vectors of {params.dimension:,} integers, and this client has none.")
 
-    masked = vector.astype(masks.word(terms.bits))
+    masked = vector.astype(masks.word(params.bits))
     masks.apply_mask(masked, state.own[:KEY_BYTES], add=True)
     held = {}
     for other, box in sealed.items():
         inward, pair_key = _halves(state.held[other])
         held[other] = crypto.unseal(inward, state.binding, box)
         masks.apply_mask(masked, pair_key, add=state.seat < other)
-    return masks.pack(masked, terms.bits), replace(state, own=state.own[KEY_BYTES:], held=held)
+    return masks.pack(masked, params.bits), replace(state, own=state.own[KEY_BYTES:], held=held)
 
 
-def _reveal(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> tuple[bytes, ProtocolState]:
+def _reveal(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> _Reply:
     """One share for each neighbour: the format cannot ask for both. Of its own secrets, only the seed's."""
     survivors = reader.number()
     wanted = {other: flag[0] for other, flag in reader.table(1, state.held).items()}
@@ -170,7 +170,7 @@ def _reveal(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> 
     if survivors < policy.min_survivors:
         raise Rejected(f"{survivors} survivors are below this client's minimum of {policy.min_survivors}.")
     alive = sum(secret == wire.SEED for secret in wanted.values())
-    if not alive < survivors <= state.terms.cohort - (state.terms.graph.degree - alive):
+    if not alive < survivors <= state.params.cohort - (state.params.graph.degree - alive):
         raise Rejected("The count of survivors contradicts the list of surviving neighbours.")
     _check_holders(alive, state)
     shares = {other: _halves(state.held[other])[secret] for other, secret in wanted.items()}
@@ -179,7 +179,7 @@ def _reveal(reader: wire.Reader, state: ProtocolState, policy: ClientLimits) -> 
 
 
 def _check_holders(neighbours: int, state: ProtocolState) -> None:
-    threshold = state.terms.graph.threshold
+    threshold = state.params.graph.threshold
     if neighbours + 1 < threshold:
         raise Rejected(f"{neighbours} neighbours remain, too few for a threshold of {threshold}.")
 

@@ -11,7 +11,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fedpriv.core.checks import fraction
+from fedpriv.core.bounds import FractionOrZero
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
 
 PRIVACY_BITS = 40
@@ -81,8 +82,8 @@ def derive_graph(cohort: int, dropout: float, collusion: float) -> Graph:
 
 
 def check_tolerances(dropout: float, collusion: float) -> None:
-    fraction("secagg.dropout", dropout, zero=True)
-    fraction("secagg.collusion", collusion, zero=True)
+    checked("secagg.dropout", dropout, FractionOrZero)
+    checked("secagg.collusion", collusion, FractionOrZero)
     require(
         dropout + collusion < 1,
         f"secagg.dropout={dropout} and secagg.collusion={collusion} leave no honest survivor: "

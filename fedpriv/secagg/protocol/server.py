@@ -4,10 +4,13 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
 from fedpriv.secagg.protocol import crypto, masks, shamir, wire
 from fedpriv.secagg.protocol.crypto import COMMITMENT_BYTES, KEY_BYTES
@@ -48,17 +51,15 @@ class Server:
         require(len(set(clients)) == len(clients) > 0, "The cohort must be one or more distinct clients.")
         require(min(clients) >= 0 and max(clients) < 2**64, "Client ids must be from 0 to 2^64 - 1.")
         require(graph.fits(len(clients)), f"{graph} does not fit a cohort of {len(clients):,}.")
-        between("dimension", dimension, 1)
-        between("secagg.bits", bits, 2, 64)
-        between("secagg.min_survivors", min_survivors, 1)
+        dimension = checked("dimension", int(dimension), Count)
+        bits = checked("secagg.bits", int(bits), Annotated[int, Interval(ge=2, le=64)])
         secrets.SystemRandom().shuffle(clients)
         self._clients = clients
         self._seats = {client: seat for seat, client in enumerate(clients)}
-        self._terms = wire.ProtocolParameters(
-            os.urandom(wire.NONCE_BYTES), len(clients), graph, int(dimension), int(bits)
-        )
-        self._binding = self._terms.binding(context)
-        self._min_survivors = min_survivors
+        nonce = os.urandom(wire.NONCE_BYTES)
+        self._params = wire.ProtocolParameters(nonce, len(clients), graph, dimension, bits)
+        self._binding = self._params.binding(context)
+        self._min_survivors = checked("secagg.min_survivors", int(min_survivors), Count)
         self._stage: str | None = wire.STAGES[0]
         self._asked = set(range(len(clients)))
         self._answered: dict[str, set[int]] = {stage: set() for stage in wire.STAGES}
@@ -128,13 +129,13 @@ class Server:
             raise RuntimeError(f"The round is still at the {self._stage} stage.")
         if not self._unmasked:
             raise Aborted("The round was aborted, so it has no sum.")
-        return self._sum.astype(np.uint64) & np.uint64(2**self._terms.bits - 1)
+        return self._sum.astype(np.uint64) & np.uint64(2**self._params.bits - 1)
 
     def _neighbours(self, seat: int, stage: str) -> list[int]:
         """Those that answered `stage`."""
         answered = self._answered[stage]
         return [
-            other for other in self._terms.graph.neighbours(seat, self._terms.cohort) if other in answered
+            other for other in self._params.graph.neighbours(seat, self._params.cohort) if other in answered
         ]
 
     def _holders(self, seat: int, stage: str) -> list[int]:
@@ -150,7 +151,7 @@ class Server:
 
     def _ask(self, seat: int) -> bytes:
         if self._stage == "keys":
-            return self._terms.encode() + wire.number(seat)
+            return self._params.encode() + wire.number(seat)
         if self._stage == "shares":
             members = {other: self._members[other] for other in self._neighbours(seat, "keys")}
             return wire.table({other: m.seal_public + m.mask_public for other, m in members.items()})
@@ -183,9 +184,9 @@ class Server:
         member.sealed = sealed
 
     def _take_vector(self, seat: int, reader: wire.Reader) -> None:
-        packed = reader.take(masks.packed_size(self._terms.dimension, self._terms.bits))
+        packed = reader.take(masks.packed_size(self._params.dimension, self._params.bits))
         reader.end()
-        masks.add_packed(self._sum, packed, self._terms.bits)
+        masks.add_packed(self._sum, packed, self._params.bits)
 
     def _take_revealed(self, seat: int, reader: wire.Reader) -> None:
         """Keep the shares that match their owner's commitment. A mismatch may be either's fault."""
@@ -197,7 +198,7 @@ class Server:
                 member.revealed[seat] = share
 
     def _check_remaining(self, stage: str) -> None:
-        remaining, graph, cohort = self._answered[stage], self._terms.graph, self._terms.cohort
+        remaining, graph, cohort = self._answered[stage], self._params.graph, self._params.cohort
         answered = f"{len(remaining):,} of {cohort:,} clients answered the {stage} stage"
         if len(remaining) < self._min_survivors:
             raise Aborted(f"{answered}, and the round needs {self._min_survivors:,}.")
@@ -223,7 +224,7 @@ class Server:
         self._unmasked = True
 
     def _recover(self, seat: int) -> bytes:
-        member, threshold = self._members[seat], self._terms.graph.threshold
+        member, threshold = self._members[seat], self._params.graph.threshold
         if len(member.revealed) < threshold:
             raise Aborted(
                 f"{len(member.revealed)} valid shares of a secret are below the threshold of {threshold}."

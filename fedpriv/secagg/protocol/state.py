@@ -24,7 +24,7 @@ class ProtocolState:
     """The last stage that the client replied to."""
     client: int
     binding: bytes
-    terms: wire.ProtocolParameters
+    params: wire.ProtocolParameters
     seat: int
     own: bytes = field(default=b"", repr=False)
     held: dict[int, bytes] = field(default_factory=dict, repr=False)
@@ -35,7 +35,7 @@ class ProtocolState:
                 bytes([wire.VERSION, wire.STAGES.index(self.answered)]),
                 self.client.to_bytes(8, "little"),
                 self.binding,
-                self.terms.encode(),
+                self.params.encode(),
                 wire.number(self.seat),
                 wire.number(len(self.own)),
                 self.own,
@@ -55,8 +55,8 @@ class ProtocolState:
         answered = wire.STAGES[reader.take(1)[0]]
         client = int.from_bytes(reader.take(8), "little")
         binding = reader.take(_DIGEST_BYTES)
-        terms = wire.ProtocolParameters.read(reader)
+        params = wire.ProtocolParameters.read(reader)
         seat = reader.number()
         own = reader.take(reader.number())
-        held = reader.table(reader.number(), terms.graph.neighbours(seat, terms.cohort))
-        return cls(answered, client, binding, terms, seat, own, held)
+        held = reader.table(reader.number(), params.graph.neighbours(seat, params.cohort))
+        return cls(answered, client, binding, params, seat, own, held)

@@ -4,13 +4,13 @@ A header holds the format version, the stage, the direction, the client's id and
 The body is fixed-width fields, little-endian. A table is a count, then (seat, value) in ascending order.
 
     stage   to the client                             to the server
-    keys    the terms, its seat                       public seal key, public mask key
+    keys    the parameters, its seat                   public seal key, public mask key
     shares  table of neighbours' public keys          commitment to the seed; for each holder, commitments
                                                       to its two shares; for each neighbour, the two sealed
     masked  table of shares sealed for it             the packed, masked vector
     unmask  survivor count, table of SEED or MASK_KEY for each holder in the table and itself, one share
 
-Every size follows from the terms, and nothing is allocated on the word of a length field.
+Every size follows from the parameters, and nothing is allocated on the word of a length field.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ SEED, MASK_KEY = 0, 1
 NONCE_BYTES = 16
 SEALED_BYTES = 2 * shamir.SHARE_BYTES + crypto.SEAL_OVERHEAD
 _HEADER = struct.Struct("<BBBQ32s")
-_TERMS = struct.Struct(f"<{NONCE_BYTES}sIIIQB")
+_PARAMETERS = struct.Struct(f"<{NONCE_BYTES}sIIIQB")
 _NUMBER_BYTES = 4
 HEADER_BYTES = _HEADER.size
 MAX_REQUEST_BYTES = HEADER_BYTES + _NUMBER_BYTES + MAX_DEGREE * (_NUMBER_BYTES + SEALED_BYTES)
@@ -71,7 +71,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class ProtocolParameters:
-    """What the server proposes for a round. Clients that were told different terms share no key."""
+    """What the server proposes for a round. Clients that were told different ones share no key."""
 
     nonce: bytes
     """Tells two attempts at one round apart."""
@@ -82,12 +82,14 @@ class ProtocolParameters:
 
     @classmethod
     def read(cls, reader: Reader) -> "ProtocolParameters":
-        nonce, cohort, degree, threshold, dimension, bits = _TERMS.unpack(reader.take(_TERMS.size))
+        nonce, cohort, degree, threshold, dimension, bits = _PARAMETERS.unpack(reader.take(_PARAMETERS.size))
         return cls(nonce, cohort, Graph(degree, threshold), dimension, bits)
 
     def encode(self) -> bytes:
         graph = self.graph
-        return _TERMS.pack(self.nonce, self.cohort, graph.degree, graph.threshold, self.dimension, self.bits)
+        return _PARAMETERS.pack(
+            self.nonce, self.cohort, graph.degree, graph.threshold, self.dimension, self.bits
+        )
 
     def binding(self, context: bytes) -> bytes:
         return hashlib.sha256(b"fedpriv secagg" + bytes([VERSION]) + self.encode() + context).digest()

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fedpriv.experiments import report_figures as drawn
 from fedpriv.experiments import tables
 from fedpriv.experiments.results import LOWER_IS_BETTER, ArmResult, Results
 from fedpriv.experiments.search_cost import search_cost
-from fedpriv.experiments.stats import PairedTest, estimate, paired_tests
-from fedpriv.report import comparison_figures as drawn
+from fedpriv.experiments.stats import PairedTest, arm_estimate, paired_tests
 from fedpriv.report import figures
 from fedpriv.report.page import can_draw, is_share, settings_rows, write_file, write_page
 from fedpriv.report.record import RunRecord, read_json
@@ -66,14 +66,12 @@ def _findings(results: Results, tests: Sequence[PairedTest]) -> list[dict[str, A
     tested = {frozenset((test.first.name, test.second.name)): test for test in tests}
     sign, findings = -1 if results.score in LOWER_IS_BETTER else 1, []
     for (rest, unit), arms in groups.items():
-        best, *others = sorted(
-            arms, key=lambda arm: -sign * estimate(arm.scores(results.score).values()).mean
-        )
+        best, *others = sorted(arms, key=lambda arm: -sign * arm_estimate(arm, results).mean)
         behind = [
             (arm, tested[pair]) for arm in others if (pair := frozenset((best.name, arm.name))) in tested
         ]
         if behind:
-            mean = estimate(best.scores(results.score).values()).mean
+            mean = arm_estimate(best, results).mean
             findings.append({"at": rest, "unit": unit, "best": best, "mean": mean, "behind": behind})
     return findings
 
@@ -92,16 +90,16 @@ def _arm(results: Results, arm: ArmResult, diagnostics: bool) -> dict[str, Any]:
         "folder": folders[0],
         "link": (folders[0] / REPORT).exists()
         and (folders[0] / REPORT).relative_to(results.folder).as_posix(),
-        "estimate": estimate(arm.scores(results.score).values()),
+        "estimate": arm_estimate(arm, results),
         "split": summary["split"],
-        "turns": (mean("rounds") or 0) * summary["cohort"] / summary["population"],
+        "participations": (mean("rounds") or 0) * summary["cohort"] / summary["population"],
         **{key: mean(key) for key in ("rounds", "bytes_up", "bytes_down", "seconds_per_round")},
-        **_profile([read_json(folder / PROFILE) for folder in folders] if diagnostics else []),
+        **_diagnostics([read_json(folder / PROFILE) for folder in folders] if diagnostics else []),
         "search": arm.search and _search(results.folder, arm.search, folders[0]),
     }
 
 
-def _profile(profiles: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _diagnostics(profiles: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Means over the seeds."""
     recalls: dict[str, list[float]] = {}
     for found in filter(None, (profile.get("classes") for profile in profiles)):
@@ -109,12 +107,11 @@ def _profile(profiles: Sequence[dict[str, Any]]) -> dict[str, Any]:
             if accuracy is not None:
                 recalls.setdefault(name, []).append(accuracy)
     spreads = [profile["clients"] for profile in profiles if profile.get("clients")]
+    levels = [np.quantile(spread["values"], _LEVELS) for spread in spreads]
     return {
         "classes": {name: float(np.mean(values)) for name, values in recalls.items()},
         "spread": spreads[0] if spreads else None,
-        "levels": np.mean([np.quantile(s["values"], _LEVELS) for s in spreads], 0).tolist()
-        if spreads
-        else None,
+        "levels": np.mean(levels, 0).tolist() if spreads else None,
     }
 
 
@@ -134,9 +131,8 @@ def _search(folder: Path, search: dict[str, Any], final: Path) -> dict[str, Any]
 def _shown_classes(arms: Sequence[dict[str, Any]]) -> list[str]:
     """Of many classes, the worst."""
     names = list(dict.fromkeys(name for arm in arms for name in arm["classes"]))
-    return sorted(names, key=lambda n: np.mean([a["classes"][n] for a in arms if n in a["classes"]]))[
-        :_MOST_CLASSES
-    ]
+    names.sort(key=lambda name: np.mean([arm["classes"][name] for arm in arms if name in arm["classes"]]))
+    return names[:_MOST_CLASSES]
 
 
 def _settings(records: Sequence[RunRecord]) -> dict[str, Any]:

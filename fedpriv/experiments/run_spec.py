@@ -1,4 +1,4 @@
-"""One run of a comparison, taken from wherever it was left to its end."""
+"""One run of a comparison: started or resumed, and run to its end."""
 
 import contextlib
 import time
@@ -43,18 +43,18 @@ class Problem:
     message: str
 
 
-def perform(job: RunSpec) -> Problem | None:
+def perform(spec: RunSpec) -> Problem | None:
     """Whatever goes wrong is returned, so that the other runs go on."""
     try:
-        _wait_for(RunFolder(job.folder))
-        if not finished_summary(job.folder):
+        _wait_for(RunFolder(spec.folder))
+        if not finished_summary(spec.folder):
             try:
-                run = _planned(job)
+                run = _planned(spec)
             except InputError as error:
                 return Problem("refused", str(error))
             _train(run)
-        if job.report:
-            write_run_report(job.folder)
+        if spec.report:
+            write_run_report(spec.folder)
     except FedprivError as error:
         return Problem("failed", str(error))
     except Exception as error:
@@ -62,13 +62,13 @@ def perform(job: RunSpec) -> Problem | None:
     return None
 
 
-def _planned(job: RunSpec) -> Run:
-    run = Run.from_values(job.values, Destination(job.folder))
-    if not job.scales:
+def _planned(spec: RunSpec) -> Run:
+    run = Run.from_values(spec.values, Destination(spec.folder))
+    if not spec.scales:
         return run
     usual = run.plan.settings.values
-    scaled = {key: float(f"{value_at(usual, key) * factor:.3g}") for key, factor in job.scales.items()}
-    return Run(with_public_seed(Settings(changed(job.values, scaled))), run.workload, run.destination)
+    scaled = {key: float(f"{value_at(usual, key) * factor:.3g}") for key, factor in spec.scales.items()}
+    return Run(with_public_seed(Settings(changed(spec.values, scaled))), run.workload, run.destination)
 
 
 def _train(run: Run) -> None:

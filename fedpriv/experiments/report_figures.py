@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedpriv.experiments.results import ArmResult, Results
-from fedpriv.experiments.stats import Estimate, estimate
+from fedpriv.experiments.stats import Estimate, arm_estimate
 from fedpriv.report import figures
 from fedpriv.report.figures import BLUE, COLOURS, GREEN, GREY, PINK, RED
 from fedpriv.report.page import is_share
@@ -39,9 +39,9 @@ def series_of(results: Results) -> list[Series]:
     found: dict[tuple[str, str | None], Series] = {}
     for arm in results.distinct:
         labels = {key: value for key, value in results.own_labels(arm).items() if key not in _BUDGET_KEYS}
-        if terms := arm.guarantee:
+        if guarantee := arm.guarantee:
             name = figures.short(short_title(labels), 44) or arm.finished[0].summary["privacy"]
-            key = f"{name} ({_TRUST.get(terms['observer'], terms['observer'])})", terms["unit"]
+            key = f"{name} ({_TRUST.get(guarantee['observer'], guarantee['observer'])})", guarantee["unit"]
         else:
             labels.pop("privacy", None)
             key = ", ".join(filter(None, ["no privacy", figures.short(short_title(labels), 44)])), None
@@ -68,21 +68,21 @@ def frontier(axes: Any, results: Results, unit: str, *, legend_beside: bool = Fa
     for series in every:
         if series.unit is None:
             for arm in series.arms:
-                found = _estimate(arm, results)
+                found = arm_estimate(arm, results)
                 axes.axhline(
                     found.mean, color=GREY, linestyle=next(styles), linewidth=1.2, label=series.label
                 )
                 axes.axhspan(*_ends(found), color=GREY, alpha=0.15, linewidth=0)
         elif series.unit == unit:
-            terms = [arm.guarantee or {} for arm in series.arms]
-            order = np.argsort([one["epsilon"] for one in terms])
-            x = [terms[index]["epsilon"] for index in order]
-            points = [_estimate(series.arms[index], results) for index in order]
+            guarantees = [arm.guarantee or {} for arm in series.arms]
+            order = np.argsort([one["epsilon"] for one in guarantees])
+            x = [guarantees[index]["epsilon"] for index in order]
+            points = [arm_estimate(series.arms[index], results) for index in order]
             style = {"color": series.colour, "marker": series.marker, "capsize": 3, "elinewidth": 1.1}
             axes.errorbar(x, [p.mean for p in points], _reaches(points), label=series.label, **style)
             spent |= {float(f"{value:.2g}") for value in x}
-            deltas |= {one["delta"] for one in terms}
-    ends = [end for arm in results.distinct for end in _ends(_estimate(arm, results))]
+            deltas |= {one["delta"] for one in guarantees}
+    ends = [end for arm in results.distinct for end in _ends(arm_estimate(arm, results))]
     low, high = (max(min(ends), 0), min(max(ends), 1)) if is_share(results.score) else (min(ends), max(ends))
     margin = 0.06 * (high - low) or 0.01
     axes.set(ylim=(low - margin, high + margin), ylabel=results.score)
@@ -95,15 +95,10 @@ def frontier(axes: Any, results: Results, unit: str, *, legend_beside: bool = Fa
     if is_share(results.score):
         figures.percent(axes.yaxis)
     handles, labels = axes.get_legend_handles_labels()
-    blanks = axes.plot(
-        *([], [], " ") * (_legend_rows(results) - len(labels))
-    )  # so that the panels are as tall
-    place = {
-        "loc": "upper left",
-        "bbox_to_anchor": (1.03, 1) if legend_beside else (0, -0.2),
-        "borderaxespad": 0,
-    }
-    axes.legend([*handles, *blanks], [*labels, *" " * len(blanks)], **place)
+    padding = _legend_rows(results) - len(labels)  # so that the panels are equally tall
+    handles += axes.plot(*([], [], " ") * padding)
+    anchor = (1.03, 1) if legend_beside else (0, -0.2)
+    axes.legend(handles, [*labels, *" " * padding], loc="upper left", bbox_to_anchor=anchor, borderaxespad=0)
 
 
 def frontier_height(results: Results) -> float:
@@ -121,7 +116,7 @@ def _legend_rows(results: Results) -> int:
 def arm_dots(axes: Any, results: Results) -> None:
     """Each arm's seeds, mean and interval."""
     for row, (arm, colour) in enumerate(_rows(axes, results)):
-        scores, found = list(arm.scores(results.score).values()), _estimate(arm, results)
+        scores, found = list(arm.scores(results.score).values()), arm_estimate(arm, results)
         axes.plot(scores, [row] * len(scores), "|", color=colour, alpha=0.45, markersize=9)
         axes.errorbar([found.mean], [row], xerr=_reaches([found]), color=colour, marker="o", elinewidth=1.5)
     _score_axis(axes, results.score)
@@ -160,10 +155,6 @@ def _score_axis(axes: Any, score: str) -> None:
     axes.locator_params(axis="x", nbins=5)
     if is_share(score):
         figures.percent(axes.xaxis)
-
-
-def _estimate(arm: ArmResult, results: Results) -> Estimate:
-    return estimate(arm.scores(results.score).values())
 
 
 def _ends(found: Estimate) -> tuple[float, float]:
