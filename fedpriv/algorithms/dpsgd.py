@@ -1,10 +1,15 @@
-"""DP-SGD (Abadi et al. 2016, arXiv:1607.00133) for a block of clients."""
+"""DP-SGD (Abadi et al. 2016, arXiv:1607.00133) for a block of clients: the sampling, the noise and the event.
+
+An engine only supplies sums of clipped per-example gradients. All engines therefore draw the same minibatches
+and the same noise, and this module alone emits the privacy event.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -18,13 +23,27 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class ClippedGradients(Protocol):
+    """An engine of DP-SGD."""
+
+    def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]: ...
+
+    def add(
+        self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
+    ) -> Tensor:
+        """Adds to `sums` [k, d] each client's clipped gradients at its `weights` [k, d]; returns losses [k].
+
+        An example whose gradient is not finite, or that makes the model raise, adds nothing.
+        """
+
+
 @dataclass(frozen=True)
 class DpSgd:
-    """Record-level DP-SGD as every client runs it in one round (Abadi et al. 2016).
+    """Record-level DP-SGD as every client runs it in one round.
 
     Protects a record under add/remove adjacency, with sensitivity `clip_norm`, trusting only the device.
-    The rate, the step count and the denominator are the same public numbers for every client, so none of
-    them depends on how many records a client has.
+    The sampling rate, the step count and the denominator are the same public numbers for every client, so
+    none of them depends on how many records a client has.
     """
 
     clip_norm: float
@@ -37,6 +56,30 @@ class DpSgd:
     def event(self) -> Event:
         return Repeated(self.steps, PoissonSampled(self.sample_rate, Gaussian(self.noise_multiplier)))
 
+    def run(
+        self,
+        weights: Tensor,
+        block: ClientBlock,
+        secret: SecretStream,
+        engine: ClippedGradients,
+        step: Callable[[Tensor, float], None],
+    ) -> tuple[Tensor, Event]:
+        """Trains every client, with or without data. Returns their mean losses, and the event of each.
+
+        `step` moves `weights` [k, d] by the gradients that it is given, as noisy sums and their divisor.
+        """
+        streams = [secret.child("dpsgd", client) for client in block.clients]
+        generators = [stream.generator() for stream in streams]
+        noise_std = self.noise_multiplier * self.clip_norm
+        losses, seen = weights.new_zeros(len(streams)), np.zeros(len(streams), np.float32)
+        for minibatches in poisson_steps(block, streams, self) if streams else ():
+            sums = standard_normals(generators, weights.shape[1], weights.device).mul_(noise_std)
+            if minibatches.counts.any():
+                losses += engine.add(sums, weights, block, minibatches, self.clip_norm)
+                seen += minibatches.counts
+            step(sums, self.expected_batch)
+        return losses / losses.new_tensor(seen), self.event
+
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
     """float32 from float64; 0 where the gradient is not finite, or too large to square in float32."""
@@ -45,7 +88,7 @@ def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
 
 
 def poisson_trials(generator: np.random.Generator, trials: int, rate: float) -> np.ndarray:
-    """Which of so many independent coins come up. It draws the gaps, so the cost follows the successes."""
+    """The successes among independent Bernoulli trials. It draws the gaps, so the cost follows their number."""
     found, last = [np.empty(0, np.int64)], -1
     while last < trials - 1:
         expected = (trials - 1 - last) * rate

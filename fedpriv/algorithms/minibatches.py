@@ -14,7 +14,7 @@ from fedpriv.data.base import ClientBlock
 
 @dataclass(frozen=True)
 class Minibatches:
-    """One minibatch for each of the first k clients of a `Epochs`, padded to a common width."""
+    """One minibatch for each of the first k clients of a block, padded to a common width."""
 
     rows: np.ndarray
     """[k, width] rows of the block's arrays. Padding repeats a row of the same client."""
@@ -45,7 +45,7 @@ def client_keys(stream: PublicStream, clients: np.ndarray, counter: int) -> np.n
     return _mix64(_mix64(clients.astype(np.uint64) ^ np.uint64(stream.seed())) + base)
 
 
-def schedule(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Epochs:
+def shuffled_epochs(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Epochs:
     order = largest_first(block.sizes)
     sizes, starts = block.sizes[order], block.starts[order]
     if not sizes.any():

@@ -1,6 +1,6 @@
-"""Server optimisers (Reddi et al. 2021), with a learning-rate schedule and model averaging.
+"""Server optimisers (Reddi et al. 2021, arXiv:2003.00295), with a learning-rate schedule and model averaging.
 
-They see only the private estimate, so nothing here costs privacy.
+SGD at learning rate 1 is the server of FedAvg. They see only the private estimate, so nothing here costs privacy.
 """
 
 from __future__ import annotations
@@ -8,11 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from fedpriv.core.checks import between, fraction, positive
+from fedpriv.core.bounds import Fraction, FractionOrZero, NonNegative, Positive, Whole
 from fedpriv.core.components import Registry
-from fedpriv.core.errors import one_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,28 +27,20 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptimiser:
-    """SGD with optional momentum. Subclasses change how a step is scaled."""
+    """FedAvg, or FedAvgM with momentum. Subclasses change how a step is scaled."""
 
     adaptive_rates: ClassVar[bool] = False
     """Whether each weight gets its own learning rate, so that the step is not linear in the update."""
 
-    lr: float | None
-    momentum: float = 0.0
-    schedule: str = "constant"
-    warmup: int = 0
-    average: float = 0.0
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        positive("server.lr", self.lr)
-        fraction("server.momentum", self.momentum, zero=True)
-        one_of("server.schedule", self.schedule, SCHEDULES)
-        between("server.weight_decay", self.weight_decay, 0)
-        between("server.warmup", self.warmup, 0)
-        fraction("server.average", self.average, zero=True)
+    lr: Positive | None
+    momentum: FractionOrZero = 0.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: Whole = 0
+    average: FractionOrZero = 0.0
+    weight_decay: NonNegative = 0.0
 
     def default_lr(self, drift: float) -> float:
-        """`drift` is how far the run's noise would move each weight at rate 1, in clip norms."""
+        """`drift` is how far the run's noise would move each weight at learning rate 1, in clip norms."""
         return min(1.0, (1 - self.momentum) * 0.6 / drift) if drift else 1.0
 
     def initial_state(self, weights: Tensor) -> OptimiserState:
@@ -61,8 +52,8 @@ class ServerOptimiser:
         direction, moments = self._direction(state, update)
         if self.weight_decay:
             direction = direction.sub(state["weights"], alpha=self.weight_decay)
-        rate = self.lr * SCHEDULES[self.schedule]((number - 1) / rounds) * min(1, number / (self.warmup + 1))
-        following = {"weights": state["weights"].add(direction, alpha=rate), **moments}
+        lr = self.lr * SCHEDULES[self.schedule]((number - 1) / rounds) * min(1, number / (self.warmup + 1))
+        following = {"weights": state["weights"].add(direction, alpha=lr), **moments}
         if self.average:
             # Normalised, so that the untrained first weights never count.
             share = (1 - self.average) / (1 - self.average**number)
@@ -71,7 +62,7 @@ class ServerOptimiser:
 
     @staticmethod
     def result(state: OptimiserState) -> Tensor:
-        """The weights to score and to hand out."""
+        """The weights to evaluate and to release."""
         return state.get("average", state["weights"])
 
     def _direction(self, state: OptimiserState, update: Tensor) -> tuple[Tensor, OptimiserState]:
@@ -83,17 +74,12 @@ class ServerOptimiser:
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(ServerOptimiser):
-    """Divides by the root of a running second moment. With `momentum=0` it is RMSProp."""
+    """FedAdam: divides by the root of a running second moment. With `momentum=0` it is RMSProp."""
 
     adaptive_rates = True
 
-    decay: float = 0.99
-    floor: float = 1e-3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        fraction("server.decay", self.decay)
-        positive("server.floor", self.floor)
+    decay: Fraction = 0.99
+    floor: Positive = 1e-3
 
     def default_lr(self, drift: float) -> float:
         return 0.01
@@ -111,7 +97,7 @@ class Adam(ServerOptimiser):
 
 @dataclass(frozen=True, kw_only=True)
 class Yogi(Adam):
-    """Adam whose second moment moves by additive steps (Zaheer et al. 2018)."""
+    """FedYogi: Adam whose second moment moves by additive steps (Zaheer et al. 2018)."""
 
     def _second(self, second: Tensor, square: Tensor) -> Tensor:
         return second - (1 - self.decay) * square * (second - square).sign()

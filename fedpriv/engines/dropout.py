@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedpriv.engines.unfused import FUSED, spelt_out
+from fedpriv.engines.unfused import FUSED, unfused
 
 _GOLDEN, _FIRST, _SECOND = (n - 2**32 for n in (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35))
 
@@ -35,17 +35,17 @@ class KeyedDropout(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func in _DROPOUTS:
             return self._dropout(func, *args, **(kwargs or {}))
-        if func in FUSED and self._opens(func, args, kwargs or {}):
-            result = spelt_out(self, func, types, args, kwargs)
+        if func in FUSED and self._unfuses(func, args, kwargs or {}):
+            result = unfused(self, func, types, args, kwargs)
             if result is not NotImplemented:
                 return result
         return func(*args, **(kwargs or {}))
 
-    def _opens(self, func: Any, args: Any, kwargs: Any) -> bool:
-        """Whether to spell a fused layer out: here, only if it has dropout inside."""
+    def _unfuses(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """Whether to unfuse a fused layer: here, only if it has dropout inside."""
         position = FUSED[func]
-        rate = args[position] if position < len(args) else kwargs.get("dropout_p", 0.0)
-        return bool(rate > 0)
+        p = args[position] if position < len(args) else kwargs.get("dropout_p", 0.0)
+        return bool(p > 0)
 
     def _dropout(
         self, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ClientBlock
+from fedpriv.engines.device_data import DeviceDataCache
 from fedpriv.engines.dropout import KeyedDropout
-from fedpriv.engines.feed import Feed
 from fedpriv.models.base import Loss
 from fedpriv.models.copies import seeded, training_copy
 
 
 class LocalModel:
-    """A copy of the model in training mode. Engines take turns with it; each sets the weights it needs."""
+    """A copy of the model in training mode. Engines share it; each sets the weights it needs."""
 
     def __init__(self, model: nn.Module, loss: Loss, device: torch.device) -> None:
         self.module = training_copy(model, device)
@@ -25,7 +25,7 @@ class LocalModel:
         self.layout = Layout.of(self.module)
         self.parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-        self._x, self._y = Feed(device), Feed(device)
+        self._x, self._y = DeviceDataCache(device), DeviceDataCache(device)
 
     def inputs(self, block: ClientBlock, rows: np.ndarray) -> Tensor:
         return self._x.take(block.x, rows)

@@ -1,5 +1,6 @@
-"""Local SGD for one client after another: the reference, and the fallback for any model."""
+"""Local training of one client after another: the reference, and the fallback for any model."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -7,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.algorithms.minibatches import Minibatches, client_keys, schedule
+from fedpriv.algorithms.minibatches import Minibatches, client_keys, shuffled_epochs
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.base import Trained
-from fedpriv.engines.feed import to_device
+from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
+from fedpriv.engines.steps import LinearStep
 from fedpriv.models.base import brief
 
 _MATRIX_FLOATS = 2**22
@@ -33,6 +35,10 @@ class LoopTrainer:
     settings: LocalTraining
     description: str = "loop: one client after another"
 
+    @functools.cached_property
+    def _linear(self) -> LinearStep | None:
+        return LinearStep.of(self.settings.algorithm)
+
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         return dense_blocks(len(sizes), self.local.layout.dimension)
 
@@ -42,7 +48,7 @@ class LoopTrainer:
     ) -> Trained:
         local = self.local
         weights = weights.detach().to(local.device)
-        plan = schedule(block, public, self.settings.epochs, self.settings.batch_size)
+        plan = shuffled_epochs(block, public, self.settings.epochs, self.settings.batch_size)
         seeds = client_keys(public.child("layers"), block.clients, 0).tolist()
         matrix = weights.new_zeros(len(block.clients), len(weights))
         losses = weights.new_full((len(block.clients),), math.nan)
@@ -63,10 +69,11 @@ class LoopTrainer:
 
     def _descend(self, weights: Tensor, block: ClientBlock, steps: list[Minibatches], rank: int) -> Tensor:
         """Trains the model in place and returns its mean loss."""
-        local, settings = self.local, self.settings
+        local, settings, linear, algorithm = self.local, self.settings, self._linear, self.settings.algorithm
         local.load(weights)
         parameters: list[Tensor] = list(local.parameters)
         start, seen = local.split(weights), []
+        state = [each.clone() for each in algorithm.initial_state(start)]
         for step in steps:
             rows, keys = (table[rank, : step.counts[rank]] for table in (step.rows, step.keys))
             x, y = local.inputs(block, rows), local.targets(block, rows)
@@ -74,7 +81,10 @@ class LoopTrainer:
             gradients = local.gradients(losses.mean())
             seen.append(losses.detach())
             with torch.no_grad():
-                if settings.proximal:
-                    torch._foreach_lerp_(parameters, start, settings.pull)
-                torch._foreach_add_(parameters, gradients, alpha=-settings.learning_rate)
+                if linear is None:
+                    algorithm.step(parameters, gradients, start, state)
+                    continue
+                if linear.decay:
+                    torch._foreach_lerp_(parameters, start, linear.decay)
+                torch._foreach_add_(parameters, gradients, alpha=-linear.lr)
         return torch.cat(seen).mean()

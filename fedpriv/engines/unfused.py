@@ -1,4 +1,4 @@
-"""torch's fused recurrent and attention layers, spelt out in operations that the engines can take over.
+"""torch's fused recurrent and attention layers, rewritten in operations that the engines can take over.
 
 vmap cannot run the recurrent kernels at all, and attention hides its Linear layers and its dropout.
 """
@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-State = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, State], State]
+HiddenState = tuple[Tensor, ...]
+Cell = Callable[[Tensor, Tensor, HiddenState], HiddenState]
 
-# The fused functions, and which of its arguments is each one's dropout rate.
+# The fused functions, and which of its arguments is each one's dropout probability.
 FUSED: dict[Any, int] = {
     torch.lstm: 5,
     torch.gru: 5,
@@ -24,7 +24,7 @@ FUSED: dict[Any, int] = {
 }
 
 
-def spelt_out(mode: TorchFunctionMode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def unfused(mode: TorchFunctionMode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """The result of `func`, with `mode` seeing the operations inside it; or `NotImplemented`."""
     with mode:
         if func is functional.scaled_dot_product_attention:
@@ -63,13 +63,13 @@ def _attention(
     return functional.dropout(chances, dropout_p) @ value
 
 
-def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+def _lstm(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
     admit, keep, candidate, emit = (from_input + from_state).chunk(4, -1)
     memory = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * memory.tanh(), memory
 
 
-def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
+def _gru(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
     (reset, keep, candidate), own = from_input.chunk(3, -1), from_state.chunk(3, -1)
     candidate = (candidate + (reset + own[0]).sigmoid() * own[2]).tanh()
     return (candidate + (keep + own[1]).sigmoid() * (state[0] - candidate),)

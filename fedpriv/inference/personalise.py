@@ -1,15 +1,17 @@
-"""Personalisation by local fine-tuning: each client trains a copy of the run's model, and scores it at home."""
+"""Personalisation by local fine-tuning: each client trains a copy of the run's model, and evaluates it locally."""
 
 import copy
 import dataclasses
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.core.checks import between, positive
+from fedpriv.core.bounds import Positive
+from fedpriv.core.components import checked
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
@@ -32,7 +34,7 @@ _UNCLIPPED_LR = 0.03
 
 @dataclass(frozen=True)
 class _Federation:
-    """Who is fine-tuned. Client c learns from its examples in `train`, and is scored on those in `test`."""
+    """Who is fine-tuned. Client c learns from its examples in `train`, and is evaluated on those in `test`."""
 
     train: Clients
     test: Clients
@@ -43,10 +45,10 @@ class _Federation:
 def personalise(
     run: StoredRun, *, epochs: int, lr: float | None, clients: int, trust: bool = False
 ) -> dict[str, Any]:
-    """Each of up to `clients` clients' scores before and after, and their means."""
-    between("--epochs", epochs, 1, 10_000)
-    between("--clients", clients, 1, 1_000_000)
-    positive("--lr", lr)
+    """Each of up to `clients` clients' metrics before and after, and their means."""
+    checked("--epochs", epochs, Annotated[int, Interval(ge=1, le=10_000)])
+    checked("--clients", clients, Annotated[int, Interval(ge=1, le=1_000_000)])
+    checked("--lr", lr, Positive | None)
     workload, settings = _workload(run, trust), run.settings
     stream = PublicStream.from_seed(settings.top.public_seed or 0).child("personalise")
     group = _federation(workload.data, clients, stream.child("split").generator())
@@ -58,9 +60,9 @@ def personalise(
     )
     chosen = np.sort(stream.child("clients").generator().permutation(chosen)[:clients])
 
-    # DP-SGD's rate suits clipped gradients, and these are not clipped.
-    rate = lr or (_UNCLIPPED_LR if settings.record_budget else settings.train.learning_rate)
-    training = dataclasses.replace(settings.train, lr=rate, epochs=epochs, proximal=0.0)
+    # DP-SGD's learning rate suits clipped gradients, and these are not clipped.
+    lr = lr or (_UNCLIPPED_LR if settings.record_budget else settings.train.learning_rate)
+    training = dataclasses.replace(settings.train, lr=lr, epochs=epochs, proximal=0.0)
     trainer = make_trainer(
         workload.model, workload.loss, training, example=workload.example, device=workload.device
     )
@@ -93,7 +95,7 @@ def personalise(
         "method": group.method,
         "split": settings.eval.split,
         "epochs": epochs,
-        "lr": rate,
+        "lr": lr,
         "scores": _means(rows, ("accuracy", "perplexity", "rmse", *workload.metrics, "loss")),
         "clients": rows,
     }
@@ -133,7 +135,7 @@ def _federation(data: FederatedData, most: int, rng: np.random.Generator) -> _Fe
     if isinstance(clients, SyntheticClients):
         count, each = min(most, clients.population), 2 * clients.source.examples_per_client
         made = clients.generate(clients.population + np.arange(count), each)
-        return _newcomers(Examples(made.x, made.y, np.repeat(np.arange(count), each)), 0, rng)
+        return _unseen_users(Examples(made.x, made.y, np.repeat(np.arange(count), each)), 0, rng)
     require(
         held is not None, "The run held nothing out to score on: train with a data.test_fraction above 0."
     )
@@ -143,13 +145,13 @@ def _federation(data: FederatedData, most: int, rng: np.random.Generator) -> _Fe
         owners = np.where(held.owners < clients.population, held.owners, -1)
         method = "Each client learns from its training examples, and is scored on its own held-out ones."
     elif held.owners is not None:
-        return _newcomers(held, clients.population, rng)
+        return _unseen_users(held, clients.population, rng)
     else:
         require(
             data.task.kind == "classification",
             "The held-out examples belong to no client: train on data with users (data.user).",
         )
-        owners = _dealt_by_label(clients, held, rng)
+        owners = _partitioned_by_label(clients, held, rng)
         method = (
             "The held-out examples belong to no client, so they were dealt out in each client's mix of classes. "
             "Each client learns from its training examples."
@@ -159,7 +161,7 @@ def _federation(data: FederatedData, most: int, rng: np.random.Generator) -> _Fe
     )
 
 
-def _newcomers(held: Examples, first: int, rng: np.random.Generator) -> _Federation:
+def _unseen_users(held: Examples, first: int, rng: np.random.Generator) -> _Federation:
     """Users who never trained. A random half of each one's examples, rounded up, is learnt from."""
     owners = np.asarray(held.owners)
     order = np.lexsort((rng.random(len(owners)), owners))
@@ -176,7 +178,7 @@ def _newcomers(held: Examples, first: int, rng: np.random.Generator) -> _Federat
     return _Federation(train, test, np.arange(first, count), method)
 
 
-def _dealt_by_label(clients: Clients, held: Examples, rng: np.random.Generator) -> np.ndarray:
+def _partitioned_by_label(clients: Clients, held: Examples, rng: np.random.Generator) -> np.ndarray:
     """Each held-out example goes to the holder of a random training example of its class."""
     block = clients.block(np.arange(clients.population))
     holders, labels = np.repeat(block.clients, block.sizes), block.y[block.rows]

@@ -14,7 +14,7 @@ __all__ = ["MODELS", "ModelSpec", "model_class", "model_from_config"]
 MODELS: Registry[ModelSpec] = Registry(
     "model",
     {
-        "auto": "fedpriv.models.auto:Auto",
+        "auto": "fedpriv.models.auto:AutoModel",
         "linear": "fedpriv.models.basic:Linear",
         "mlp": "fedpriv.models.basic:Mlp",
         "cnn": "fedpriv.models.basic:Cnn",
@@ -26,7 +26,7 @@ MODELS: Registry[ModelSpec] = Registry(
         "recommender": "fedpriv.models.embeddings:Recommender",
         "scatter": "fedpriv.models.scatter:Scatter",
         "pretrained": "fedpriv.models.pretrained.backbone:Pretrained",
-        "checkpoint": "fedpriv.models.pretrained.checkpoint:Checkpoint",
+        "checkpoint": "fedpriv.models.pretrained.checkpoint:FromCheckpoint",
     },
 )
 

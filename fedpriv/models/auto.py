@@ -12,7 +12,7 @@ from fedpriv.models.lstm import Lstm
 
 
 @dataclass(frozen=True)
-class Auto(ModelSpec):
+class AutoModel(ModelSpec):
     self_contained = True
 
     def choose(self, task: TaskSpec) -> ModelSpec:

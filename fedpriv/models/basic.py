@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
+from annotated_types import Interval
 from torch import nn
 
-from fedpriv.core.checks import between
-from fedpriv.core.errors import one_of
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import ModelSpec, require_features, require_images
 
@@ -33,14 +33,9 @@ class Linear(ModelSpec):
 class Mlp(ModelSpec):
     self_contained = True
 
-    width: int = 128
-    depth: int = 1
-    activation: str = "tanh"
-
-    def __post_init__(self) -> None:
-        between("model.width", self.width, 1, 16_384)
-        between("model.depth", self.depth, 1, 64)
-        one_of("model.activation", self.activation, _ACTIVATIONS)
+    width: Annotated[int, Interval(ge=1, le=16_384)] = 128
+    depth: Annotated[int, Interval(ge=1, le=64)] = 1
+    activation: Literal["tanh", "relu"] = "tanh"
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_features("mlp", task)
@@ -56,14 +51,9 @@ class Cnn(ModelSpec):
 
     self_contained = True
 
-    channels: int = 16
-    width: int = 32
-    activation: str = "tanh"
-
-    def __post_init__(self) -> None:
-        between("model.channels", self.channels, 1, 1024)
-        between("model.width", self.width, 1, 16_384)
-        one_of("model.activation", self.activation, _ACTIVATIONS)
+    channels: Annotated[int, Interval(ge=1, le=1024)] = 16
+    width: Annotated[int, Interval(ge=1, le=16_384)] = 32
+    activation: Literal["tanh", "relu"] = "tanh"
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_images("cnn", task, smallest=7)

@@ -14,7 +14,7 @@ from fedpriv.models.base import Loss
 from fedpriv.models.tasks import Metric
 
 _RESERVED = ("round", "epsilon", "delta", "unit", "observer", "clip_norm", "abandoned", "experiment")
-"""Scores share a line of `metrics.jsonl` with these."""
+"""Metrics share a line of `metrics.jsonl` with these."""
 
 
 @dataclass(frozen=True)

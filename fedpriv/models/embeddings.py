@@ -4,10 +4,11 @@ Most ids are rare, so these need a higher `train.lr` than dense models do. `loca
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from fedpriv.core.checks import between
 from fedpriv.core.task import PADDING, TaskSpec
 from fedpriv.models.base import ModelSpec, require_id_columns, require_labelled_text
 
@@ -18,16 +19,13 @@ class Recommender(ModelSpec):
 
     self_contained = True
 
-    rank: int = 4
-
-    def __post_init__(self) -> None:
-        between("model.rank", self.rank, 0, 1024)
+    rank: Annotated[int, Interval(ge=0, le=1024)] = 4
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_id_columns("recommender", task)
-        # An example moves one weight for each column, so the stable rate falls with their number.
-        rate = min(1.0, 5 / task.input_shape[0]) * (0.1 if task.kind == "regression" else 1.0)
-        return FactorisationMachine(task.vocabulary, self.rank, task.outputs, rate)
+        # An example moves one weight for each column, so the stable learning rate falls with their number.
+        lr = min(1.0, 5 / task.input_shape[0]) * (0.1 if task.kind == "regression" else 1.0)
+        return FactorisationMachine(task.vocabulary, self.rank, task.outputs, lr)
 
 
 @dataclass(frozen=True)

@@ -63,10 +63,8 @@ def as_features(data: FederatedData, model: FrozenFront, device: torch.device) -
     if held_out is not None:
         # A held-out set that was split off differs from seed to seed, and is among the rows just done.
         places = _places(held_out.x, clients.x)
-        scored = (
-            extractor.cached(held_out.x, extractor.name(held_out.x)) if places is None else features[places]
-        )
-        held_out = dataclasses.replace(held_out, x=scored)
+        x = extractor.cached(held_out.x, extractor.name(held_out.x)) if places is None else features[places]
+        held_out = dataclasses.replace(held_out, x=x)
     note = (
         f"The frozen layers give {math.prod(model.feature_shape):,} features for each example, computed once"
     )

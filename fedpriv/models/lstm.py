@@ -1,11 +1,12 @@
 """An LSTM over characters or words, for next-token prediction or one label a text."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from fedpriv.core.checks import between
 from fedpriv.core.task import PADDING, TaskSpec
 from fedpriv.models.base import ModelSpec, require_text, token_count
 
@@ -14,14 +15,9 @@ from fedpriv.models.base import ModelSpec, require_text, token_count
 class Lstm(ModelSpec):
     self_contained = True
 
-    embedding: int = 16
-    width: int = 64
-    depth: int = 1
-
-    def __post_init__(self) -> None:
-        between("model.embedding", self.embedding, 1, 4096)
-        between("model.width", self.width, 1, 4096)
-        between("model.depth", self.depth, 1, 16)
+    embedding: Annotated[int, Interval(ge=1, le=4096)] = 16
+    width: Annotated[int, Interval(ge=1, le=4096)] = 64
+    depth: Annotated[int, Interval(ge=1, le=16)] = 1
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_text("lstm", task)

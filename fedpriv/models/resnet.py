@@ -1,10 +1,11 @@
 """A residual network (He et al. 2016) with GroupNorm, which keeps no statistics and mixes no examples."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from fedpriv.core.checks import between
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import ModelSpec, require_images
 from fedpriv.models.batchnorm import group_norm
@@ -16,12 +17,8 @@ class ResNet(ModelSpec):
 
     self_contained = True
 
-    channels: int = 16
-    blocks: int = 1
-
-    def __post_init__(self) -> None:
-        between("model.channels", self.channels, 2, 512)
-        between("model.blocks", self.blocks, 1, 32)
+    channels: Annotated[int, Interval(ge=2, le=512)] = 16
+    blocks: Annotated[int, Interval(ge=1, le=32)] = 1
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_images("resnet", task, smallest=4)

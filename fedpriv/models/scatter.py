@@ -4,14 +4,15 @@ import functools
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpriv.core.checks import between, positive
+from fedpriv.core.bounds import Count, Positive
 from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import ModelSpec, library, require_images
@@ -27,19 +28,12 @@ _LENGTH = 16.0
 class Scatter(ModelSpec):
     needs_trust = False
 
-    scales: int | None = None
-    angles: int = 8
-    groups: int | None = None
-    whiten: int = 64
+    scales: Annotated[int, Interval(ge=1, le=8)] | None = None
+    angles: Annotated[int, Interval(ge=1, le=16)] = 8
+    groups: Count | None = None
+    whiten: Annotated[int, Interval(ge=0, le=_DRAWN_IMAGES // 4)] = 64
     pixel_mean: float | None = None
-    pixel_std: float | None = None
-
-    def __post_init__(self) -> None:
-        between("model.scales", self.scales, 1, 8)
-        between("model.angles", self.angles, 1, 16)
-        between("model.groups", self.groups, 1)
-        between("model.whiten", self.whiten, 0, _DRAWN_IMAGES // 4)
-        positive("model.pixel_std", self.pixel_std)
+    pixel_std: Positive | None = None
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_images("scatter", task, smallest=8)

@@ -1,4 +1,4 @@
-"""The loss that trains each kind of task, and the scores that judge it."""
+"""The loss that trains each kind of task, and the metrics that evaluate it."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from fedpriv.models.base import Loss
 
 Metric = Callable[[Tensor, Tensor], float | Tensor]
 """The outputs and targets of the whole held-out set → one number."""
-Device = torch.device | str
+DeviceLike = torch.device | str
 
 _BATCH_VALUES = 2**16
 """Input values in a batch. A token counts as `_TOKEN_VALUES`, for the activations it gives rise to."""
@@ -49,9 +49,9 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def next_token_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     """The mean cross-entropy over an example's positions, leaving out those with a negative target."""
-    scored = targets >= 0
-    log_chances = outputs.log_softmax(-1).gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
-    return -torch.where(scored, log_chances, 0.0).sum(-1) / scored.sum(-1).clamp(min=1)
+    labelled = targets >= 0
+    log_probabilities = outputs.log_softmax(-1).gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    return -torch.where(labelled, log_probabilities, 0.0).sum(-1) / labelled.sum(-1).clamp(min=1)
 
 
 def loss_for(task: TaskSpec) -> Loss:
@@ -59,7 +59,7 @@ def loss_for(task: TaskSpec) -> Loss:
     return losses[task.kind]
 
 
-def predict(model: nn.Module, x: np.ndarray | Tensor, device: Device) -> Tensor:
+def predict(model: nn.Module, x: np.ndarray | Tensor, device: DeviceLike) -> Tensor:
     """The model's raw outputs, on the CPU. The model is moved to `device`."""
     with _evaluating(model, device):
         forward = _channels_last(model)
@@ -70,39 +70,39 @@ def evaluate(
     model: nn.Module,
     examples: Labelled,
     task: TaskSpec,
-    device: Device,
+    device: DeviceLike,
     loss: Loss | None = None,
     metrics: Mapping[str, Metric] | None = None,
 ) -> dict[str, float]:
-    """`loss`, the scores that suit the task, and the caller's `metrics`.
+    """`loss`, the metrics that suit the task, and the caller's `metrics`.
 
     `rmse` and the caller's metrics of a regression are in the label's own unit.
-    Every value is finite: a score that is undefined is left out, and a diverged loss is the largest float32.
+    Every value is finite: a metric that is undefined is left out, and a diverged loss is the largest float32.
     """
     require(len(examples.y) > 0, "There is nothing to score: give examples with labels.")
     loss = loss or loss_for(task)
     if task.kind == "next_token":
-        scores = _next_token_scores(model, examples, task, device, loss)
+        values = _next_token_metrics(model, examples, task, device, loss)
     if task.kind != "next_token" or metrics:
         outputs, targets = predict(model, examples.x, device), _tensor(examples.y, "cpu")
     with torch.no_grad():
         if task.kind != "next_token":
-            scores = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
+            values = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
         if task.kind == "classification":
-            scores |= _class_scores(outputs, targets, task.outputs)
+            values |= _class_metrics(outputs, targets, task.outputs)
         if task.kind == "regression" and examples.unit != (0.0, 1.0):
             centre, scale = examples.unit
             outputs, targets = (centre + scale * values.double() for values in (outputs, targets))
         if task.kind == "regression" and outputs.numel() == targets.numel():
-            scores["rmse"] = float(squared_error(outputs.double(), targets).mean().sqrt())
-        scores |= {
+            values["rmse"] = float(squared_error(outputs.double(), targets).mean().sqrt())
+        values |= {
             name: _measured(name, metric, outputs, targets) for name, metric in (metrics or {}).items()
         }
-    return {"loss": _LARGEST} | {name: value for name, value in scores.items() if math.isfinite(value)}
+    return {"loss": _LARGEST} | {name: value for name, value in values.items() if math.isfinite(value)}
 
 
 def class_accuracies(
-    model: nn.Module, examples: Labelled, task: TaskSpec, device: Device
+    model: nn.Module, examples: Labelled, task: TaskSpec, device: DeviceLike
 ) -> list[float | None]:
     """The share of each class that is predicted right, or `None` without examples. Empty for other tasks."""
     if task.kind != "classification":
@@ -124,7 +124,7 @@ def _measured(name: str, metric: Metric, outputs: Tensor, targets: Tensor) -> fl
 
 
 @contextmanager
-def _evaluating(model: nn.Module, device: Device) -> Iterator[None]:
+def _evaluating(model: nn.Module, device: DeviceLike) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.to(device).eval()
     try:
@@ -148,7 +148,7 @@ def _channels_last(model: nn.Module) -> Callable[[Tensor], Tensor]:
     return lambda x: torch.func.functional_call(model, kernels, (x,))
 
 
-def _tensor(values: np.ndarray | Tensor, device: Device) -> Tensor:
+def _tensor(values: np.ndarray | Tensor, device: DeviceLike) -> Tensor:
     """Always a copy, since arrays may be read-only and a model may work in place."""
     return (values.clone() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))).to(device)
 
@@ -176,19 +176,19 @@ def _recalls(predicted: np.ndarray, y: np.ndarray, classes: int) -> list[float |
     return [float(hit / total) if total else None for hit, total in zip(hits[:classes], totals, strict=False)]
 
 
-def _class_scores(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
+def _class_metrics(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
     if targets.numel() != len(targets):  # several labels, or soft ones
         return {}
     logits, y = _class_logits(outputs), targets.reshape(-1).long().numpy()
     predicted = logits.argmax(1).numpy()
     recalls = _recalls(predicted, y, classes)
     seen = [recall for recall in recalls if recall is not None]
-    scores = {"accuracy": float(np.mean(predicted == y)), "balanced_accuracy": float(np.mean(seen))}
+    values = {"accuracy": float(np.mean(predicted == y)), "balanced_accuracy": float(np.mean(seen))}
     if classes == 2 and recalls[1] is not None:
-        scores["recall"] = recalls[1]
+        values["recall"] = recalls[1]
         if recalls[0] is not None:
-            scores["auc"] = _auc((logits[:, 1] - logits[:, 0]).double().numpy(), y == 1)
-    return scores
+            values["auc"] = _auc((logits[:, 1] - logits[:, 0]).double().numpy(), y == 1)
+    return values
 
 
 def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
@@ -201,8 +201,8 @@ def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
     return float(np.mean(below + not_above) / (2 * len(negatives)))
 
 
-def _next_token_scores(
-    model: nn.Module, examples: Labelled, task: TaskSpec, device: Device, loss: Loss
+def _next_token_metrics(
+    model: nn.Module, examples: Labelled, task: TaskSpec, device: DeviceLike, loss: Loss
 ) -> dict[str, float]:
     """Summed a batch at a time, since the outputs of a whole set can be too large to hold."""
     totals = torch.zeros(4, dtype=torch.float64)

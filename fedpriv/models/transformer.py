@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
 from fedpriv.core.task import PADDING, TaskSpec
 from fedpriv.models.base import ModelSpec, require_images, require_text, token_count
@@ -16,17 +19,23 @@ _PATCHES_A_SIDE = 4
 
 
 @dataclass(frozen=True)
-class Transformer(ModelSpec):
-    """Causal for next-token prediction. Otherwise it attends to the whole text and averages it."""
-
+class _Sizes(ModelSpec):
     self_contained = True
 
-    width: int = 48
-    depth: int = 2
-    heads: int = 4
+    width: Annotated[int, Interval(ge=1, le=4096)] = 48
+    depth: Annotated[int, Interval(ge=1, le=64)] = 2
+    heads: Count = 4
 
     def __post_init__(self) -> None:
-        _check_sizes(self.width, self.depth, self.heads)
+        require(
+            self.width % self.heads == 0,
+            f"model.width={self.width} must be a multiple of model.heads={self.heads}: change one.",
+        )
+
+
+@dataclass(frozen=True)
+class Transformer(_Sizes):
+    """Causal for next-token prediction. Otherwise it attends to the whole text and averages it."""
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_text("transformer", task)
@@ -34,35 +43,20 @@ class Transformer(ModelSpec):
 
 
 @dataclass(frozen=True)
-class Vit(ModelSpec):
+class Vit(_Sizes):
     """A vision transformer (Dosovitskiy et al. 2021) that averages its patches."""
 
-    self_contained = True
-
-    patch: int | None = None
-    width: int = 48
-    depth: int = 2
-    heads: int = 4
-
-    def __post_init__(self) -> None:
-        between("model.patch", self.patch, 1)
-        _check_sizes(self.width, self.depth, self.heads)
+    patch: Count | None = None
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_images("vit", task, smallest=2)
         side = min(task.input_shape[1:])
-        between("model.patch", self.patch, 1, side)
-        return VisionTransformer(self, self.patch or math.ceil(side / _PATCHES_A_SIDE), task)
+        patch = self.patch or math.ceil(side / _PATCHES_A_SIDE)
+        checked("model.patch", patch, Annotated[int, Interval(ge=1, le=side)])
+        return VisionTransformer(self, patch, task)
 
 
-def _check_sizes(width: int, depth: int, heads: int) -> None:
-    between("model.width", width, 1, 4096)
-    between("model.depth", depth, 1, 64)
-    between("model.heads", heads, 1)
-    require(width % heads == 0, f"model.width={width} must be a multiple of model.heads={heads}: change one.")
-
-
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Self-attention and a dense layer, each behind a LayerNorm and beside a skip connection."""
 
     def __init__(self, width: int, heads: int) -> None:
@@ -85,11 +79,11 @@ class Block(nn.Module):
         return states + self.dense(states)
 
 
-class Encoder(nn.Module):
+class TransformerEncoder(nn.Module):
     def __init__(self, positions: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.positions = nn.Embedding(positions, width)
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         nn.init.normal_(self.positions.weight, std=0.1)
 
@@ -107,7 +101,7 @@ class TextTransformer(nn.Module):
         super().__init__()
         self.causal = task.kind == "next_token"
         self.embedding = nn.Embedding(token_count(task), spec.width)
-        self.encoder = Encoder(task.input_shape[0], spec.width, spec.depth, spec.heads)
+        self.encoder = TransformerEncoder(task.input_shape[0], spec.width, spec.depth, spec.heads)
         self.head = nn.Linear(spec.width, task.outputs)
         nn.init.normal_(self.embedding.weight, std=0.3)
 
@@ -128,7 +122,7 @@ class VisionTransformer(nn.Module):
             nn.Conv2d(channels, spec.width, patch, patch),
         )
         positions = math.ceil(height / patch) * math.ceil(width / patch)
-        self.encoder = Encoder(positions, spec.width, spec.depth, spec.heads)
+        self.encoder = TransformerEncoder(positions, spec.width, spec.depth, spec.heads)
         self.head = nn.Linear(spec.width, task.outputs)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def pretrain(
     device: torch.device,
     stream: PublicStream,
 ) -> None:
-    """Adam, with a rate that falls to zero. It changes only the trainable weights, which devices receive."""
+    """Adam with linear learning-rate decay. It changes only the trainable weights, which devices receive."""
     local, count = LocalModel(model, loss, device), len(examples.y)
     generator, cuts = stream.generator(), range(split.batch_size, count, split.batch_size)
     steps = split.epochs * (len(cuts) + 1)

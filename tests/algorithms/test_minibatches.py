@@ -4,14 +4,14 @@ import torch
 from scipy import stats
 from torch.nn import functional
 
-from fedpriv.algorithms.minibatches import schedule
+from fedpriv.algorithms.minibatches import shuffled_epochs
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.dropout import KeyedDropout
 from tests.engines.zoo import FAST, PUBLIC
 
 
 def batches(block, public=PUBLIC, epochs=2):
-    plan = schedule(block, public, epochs, 4)
+    plan = shuffled_epochs(block, public, epochs, 4)
     found = {int(client): [] for client in block.clients}
     for step in plan.steps:
         for rank, count in enumerate(step.counts):
@@ -42,7 +42,7 @@ def test_every_order_is_as_likely():
     block = ClientBlock(
         np.arange(clients), np.full(clients, 4), np.tile(np.arange(4), clients), nothing, nothing
     )
-    _, counts = np.unique(schedule(block, PUBLIC, 1, 4).steps[0].rows, axis=0, return_counts=True)
+    _, counts = np.unique(shuffled_epochs(block, PUBLIC, 1, 4).steps[0].rows, axis=0, return_counts=True)
     assert len(counts) == 24
     assert stats.chisquare(counts).pvalue > 0.001
 

@@ -32,4 +32,4 @@ def test_config_files_hold_every_field_at_its_default(name, proximal):
 )
 def test_bad_values_are_refused_by_name(key, value):
     with pytest.raises(InputError, match=f"train.{key}="):
-        LocalTraining(**{key: value})
+        parse(LocalTraining, {key: value}, "train")

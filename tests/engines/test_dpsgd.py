@@ -14,7 +14,7 @@ from fedpriv.algorithms.normals import standard_normals
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
-from fedpriv.engines.vectorised.costs import Budget
+from fedpriv.engines.vectorised.costs import MemoryLimits
 from fedpriv.models.tasks import cross_entropy
 from tests.engines.zoo import (
     BRANCHING,
@@ -88,7 +88,7 @@ def test_ghost_norms_for_convolutions_and_sequences_and_in_pieces():
     expected = matrix(case.train(case.trainer(DPSGD, engine="loop"), data))
     trainer.engine._plain = None
     for floats in (2**24, 5000):
-        trainer.engine._budget = Budget(floats, floats)
+        trainer.engine._limits = MemoryLimits(floats, floats)
         assert_same(matrix(case.train(trainer, data)), expected)
 
 

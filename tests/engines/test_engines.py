@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fedpriv.algorithms.minibatches import schedule
+from fedpriv.algorithms.minibatches import shuffled_epochs
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.errors import InputError
 from fedpriv.core.vectors import Layout
@@ -32,7 +32,7 @@ def test_the_loop_is_sgd_on_the_fedprox_objective():
     data, model = case.clients([10]), case.model()
     start = copy.deepcopy(model).requires_grad_(False)
     losses = []
-    for step in schedule(data.block(np.array([0])), PUBLIC, 2, 4).steps:
+    for step in shuffled_epochs(data.block(np.array([0])), PUBLIC, 2, 4).steps:
         x, y = (torch.from_numpy(array[step.rows[0]]) for array in (data.x, data.y))
         losses.append(cross_entropy(model(x), y))
         drift = sum(

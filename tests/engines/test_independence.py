@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from fedpriv.algorithms.dpsgd import DpSgd
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
+from fedpriv.engines.steps import LinearStep
 from fedpriv.engines.vectorised.factored import Factored
 from fedpriv.engines.vectorised.updates import PieceUpdates
 from tests.engines.zoo import CLASSES, FAST, Case, assert_same, matrix
@@ -58,7 +58,7 @@ def test_a_factor_that_a_clip_would_overflow_breaks_its_client_alone(quick, monk
     monkeypatch.setattr("fedpriv.engines.vectorised.factored._ieee_products", lambda: quick)
     inputs, gradients = torch.ones(2, 2, 5), torch.ones(2, 2, 3)
     inputs[1, 0], gradients[1, 0] = 0.0, 1e37
-    form = Factored(torch.zeros(3, 5), 2, 2, LocalTraining(lr=1.0))
+    form = Factored(torch.zeros(3, 5), 2, 2, LinearStep(lr=1.0))
     form.forward(inputs, None)
     form.learn([gradients], 2)
     updates = PieceUpdates([form.finish()], Layout(("weight",), ((3, 5),)), np.arange(2))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import Layout
+from fedpriv.engines.steps import LinearStep
 from fedpriv.engines.vectorised.factored import Factored
 from fedpriv.engines.vectorised.updates import PieceUpdates
 from tests.engines.zoo import FAST, assert_same, matrix
@@ -38,7 +38,7 @@ def test_norms_sums_and_rows_describe_the_same_updates(name, failing):
 def factored(inputs, gradients):
     """The update of one client from [steps, rows, ...] factors."""
     shape = (gradients.shape[2], inputs.shape[2])
-    form = Factored(torch.zeros(shape), 1, 1, LocalTraining(lr=1.0))
+    form = Factored(torch.zeros(shape), 1, 1, LinearStep(lr=1.0))
     for a, g in zip(inputs, gradients, strict=True):
         form.forward(a[None], None)
         form.learn([g[None]], 1)

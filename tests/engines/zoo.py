@@ -151,9 +151,9 @@ class Case:
         x = random.integers(0, TOKENS, shape) if self.tokens else random.normal(size=shape).astype(np.float32)
         return ArrayClients.from_owners(x, random.integers(0, CLASSES, len(x)), owners, len(sizes))
 
-    def trainer(self, dpsgd=None, device=CPU, **settings):
+    def trainer(self, dpsgd=None, device=CPU, kind=LocalTraining, **settings):
         data = self.clients([2])
-        chosen = LocalTraining(**({"lr": 0.1, "batch_size": 4} | settings))
+        chosen = kind(**({"lr": 0.1, "batch_size": 4} | settings))
         return make_trainer(
             self.model(), cross_entropy, chosen, example=(data.x, data.y), device=device, dpsgd=dpsgd
         )

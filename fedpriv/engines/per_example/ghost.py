@@ -17,19 +17,19 @@ from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.feed import to_device
+from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
-from fedpriv.engines.survey import Survey
+from fedpriv.engines.trace import ModelTrace
 from fedpriv.engines.vectorised import costs, gram
 from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.dense import joined
 from fedpriv.engines.vectorised.products import client_linear
 from fedpriv.engines.vectorised.stack import Stack, quiet_vmap
 
-# The share of a step's budget that clients are packed to. More gains little speed for its memory.
+# The share of a step's memory limit that clients are packed to. More gains little speed for its memory.
 _PACKED = 0.6
-# The budgets that one pass may take before a wide minibatch is split.
+# The multiple of that limit which one pass may take before a wide minibatch is split.
 _LARGEST_PASS = 2.5
 
 
@@ -116,7 +116,7 @@ class BlockGradients:
     def __init__(
         self,
         local: LocalModel,
-        survey: Survey,
+        trace: ModelTrace,
         settings: LocalTraining,
         *,
         layerwise: bool,
@@ -126,10 +126,10 @@ class BlockGradients:
         self._local = local
         self._stack = Stack(local, settings, fast=layerwise)
         self._plain = OneByOne(local, settings) if recover else None
-        self._kinds = [use.kind if layerwise else "other" for use in survey.uses]
-        self._budget = costs.Budget.of(survey, local.device)
-        self._example_floats, patches = survey.activations, 0.0
-        for kind, use, shape in zip(self._kinds, survey.uses, local.layout.shapes, strict=True):
+        self._kinds = [use.kind if layerwise else "other" for use in trace.uses]
+        self._limits = costs.MemoryLimits.of(trace, local.device)
+        self._example_floats, patches = trace.activations, 0.0
+        for kind, use, shape in zip(self._kinds, trace.uses, local.layout.shapes, strict=True):
             size = math.prod(shape)
             if kind == "other":
                 self._example_floats += size
@@ -145,8 +145,8 @@ class BlockGradients:
         expected = sizes * sample_rate
         widths = expected + 2 * np.sqrt(expected) + 1
         room = np.minimum(
-            _PACKED * self._budget.step / (widths * self._example_floats),
-            self._budget.step / (4 * self._local.layout.dimension),
+            _PACKED * self._limits.step / (widths * self._example_floats),
+            self._limits.step / (4 * self._local.layout.dimension),
         )
         return costs.pack(sizes, costs.width_class(widths), room)
 
@@ -158,7 +158,7 @@ class BlockGradients:
         while first < width:
             k = int(np.flatnonzero(step.counts > first)[-1]) + 1
             left = width - first
-            most = max(1, int(_LARGEST_PASS * self._budget.step / (k * self._example_floats)))
+            most = max(1, int(_LARGEST_PASS * self._limits.step / (k * self._example_floats)))
             columns = slice(first, first + math.ceil(left / math.ceil(left / most)))
             counts = np.clip(step.counts[:k] - first, 0, columns.stop - first)
             part = Minibatches(step.rows[:k, columns], step.keys[:k, columns], counts)

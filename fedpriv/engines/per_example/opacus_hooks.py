@@ -12,7 +12,7 @@ from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.feed import to_device
+from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.loop import dense_blocks
 

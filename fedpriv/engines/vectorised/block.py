@@ -1,4 +1,4 @@
-"""Local SGD for a whole block of clients at once: the `vmap` and `layerwise` engines."""
+"""Local training of a whole block of clients at once: the `vmap` and `layerwise` engines."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.algorithms.minibatches import Epochs, schedule
+from fedpriv.algorithms.minibatches import Epochs, shuffled_epochs
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.base import Trained
-from fedpriv.engines.feed import to_device
+from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.loop import LoopTrainer
-from fedpriv.engines.survey import Survey
+from fedpriv.engines.steps import LinearStep, block_step
+from fedpriv.engines.trace import ModelTrace
 from fedpriv.engines.vectorised import costs
 from fedpriv.engines.vectorised.backbone import Backbone
 from fedpriv.engines.vectorised.dense import Copies, TappedCopies
@@ -26,23 +27,23 @@ from fedpriv.engines.vectorised.updates import JoinedUpdates, PieceUpdates
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
+class ModelAnalysis:
     """What the block trainer knows about a model."""
 
-    survey: Survey
+    trace: ModelTrace
     layerwise: bool
     backbone: Backbone | None = None
     features: int = 0
     """The numbers that the backbone gives for each example."""
 
     @classmethod
-    def of(cls, local: LocalModel, x: Tensor, *, layerwise: bool) -> "Design":
+    def of(cls, local: LocalModel, x: Tensor, *, layerwise: bool) -> "ModelAnalysis":
         backbone = Backbone.find(local, x) if layerwise else None
         if backbone is None:
-            return cls(Survey.of(local, x), layerwise)
+            return cls(ModelTrace.of(local, x), layerwise)
         features = backbone.features(x.clone())
         with backbone.skipped():
-            return cls(Survey.of(local, features), layerwise, backbone, features[0].numel())
+            return cls(ModelTrace.of(local, features), layerwise, backbone, features[0].numel())
 
 
 class BlockTrainer:
@@ -51,7 +52,7 @@ class BlockTrainer:
     def __init__(
         self,
         local: LocalModel,
-        design: Design,
+        analysis: ModelAnalysis,
         settings: LocalTraining,
         *,
         factor: bool | None = None,
@@ -60,16 +61,18 @@ class BlockTrainer:
         """`factor` overrules the cost model. Without `recover`, one client's error stops the block."""
         self.description = ""
         self._local = local
-        self._design = design
+        self._analysis = analysis
         self._settings = settings
         self._factor = factor
         self._loop = LoopTrainer(local, settings) if recover else None
-        self._stack = Stack(local, settings, fast=design.layerwise)
-        self._budget = costs.Budget.of(design.survey, local.device)
-        self._tappable = [
+        self._stack = Stack(local, settings, fast=analysis.layerwise)
+        self._limits = costs.MemoryLimits.of(analysis.trace, local.device)
+        self.linear = LinearStep.of(settings.algorithm)
+        # A tapped weight has no gradient of its own, so it can only take a linear step.
+        self.tappable = [
             index
-            for index, use in enumerate(design.survey.uses)
-            if design.layerwise and use.kind in ("linear", "embedding")
+            for index, use in enumerate(analysis.trace.uses)
+            if analysis.layerwise and self.linear and use.kind in ("linear", "embedding")
         ]
 
     def _factoring(self, sizes: np.ndarray) -> dict[int, np.ndarray]:
@@ -78,37 +81,37 @@ class BlockTrainer:
         The forms round differently, so a client's must follow from its own size: otherwise one client could
         change the others' updates, and move the sum by more than its clip norm.
         """
-        uses, epochs = self._design.survey.uses, self._settings.epochs
+        uses, epochs = self._analysis.trace.uses, self._settings.epochs
         if self._factor is not None:
-            return {i: np.full(len(sizes), self._factor and uses[i].calls == 1) for i in self._tappable}
+            return {i: np.full(len(sizes), self._factor and uses[i].calls == 1) for i in self.tappable}
         batches, shapes = -(-sizes // self._settings.batch_size), self._local.layout.shapes
         padded = batches * np.minimum(sizes, self._settings.batch_size)
         return {
             i: costs.factoring_pays(uses[i], shapes[i], padded * epochs, batches * epochs)
-            for i in self._tappable
+            for i in self.tappable
         }
 
     def alone(self, sizes: np.ndarray) -> np.ndarray:
         """Whether clients of these sizes are left to the loop. Like the forms, it follows from a client's own size."""
-        design, widths = self._design, np.minimum(sizes, self._settings.batch_size)
-        free = design.layerwise and design.backbone is None and self._loop is not None
-        return free & costs.loop_pays(design.survey, self._budget, widths)
+        analysis, widths = self._analysis, np.minimum(sizes, self._settings.batch_size)
+        free = analysis.layerwise and analysis.backbone is None and self._loop is not None
+        return free & costs.loop_pays(analysis.trace, self._limits, widths)
 
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
-        layout, survey, settings = self._local.layout, self._design.survey, self._settings
+        layout, trace, settings = self._local.layout, self._analysis.trace, self._settings
         widths = np.clip(sizes, 1, settings.batch_size)
         kinds = [costs.width_class(widths), self.alone(sizes)]
         copied = np.full(len(sizes), float(layout.dimension))
-        state = sizes * float(self._design.features)
+        state = sizes * float(self._analysis.features)
         for index, factored in self._factoring(sizes).items():
-            floats = costs.factor_floats(survey.uses[index], layout.shapes[index], sizes * settings.epochs)
+            floats = costs.factor_floats(trace.uses[index], layout.shapes[index], sizes * settings.epochs)
             copied -= factored * layout.sizes[index]
             state += factored * floats
             kinds.append(factored)
-        gradients = layout.dimension - sum(layout.sizes[index] for index in self._tappable)
+        gradients = layout.dimension - sum(layout.sizes[index] for index in self.tappable)
         room = np.minimum(
-            self._budget.step / (widths * survey.activations + gradients),
-            self._budget.state / (state + copied + 1),
+            self._limits.step / (widths * trace.activations + gradients),
+            self._limits.state / (state + copied + 1),
         )
         return costs.pack(sizes, np.stack(kinds, axis=1), room)
 
@@ -133,13 +136,16 @@ class BlockTrainer:
         )
 
     def _together(self, weights: Tensor, block: ClientBlock, public: PublicStream) -> Trained:
-        local, settings, backbone = self._local, self._settings, self._design.backbone
+        local, settings, backbone = self._local, self._settings, self._analysis.backbone
         device = local.device
         positions = dataclasses.replace(block, rows=np.arange(len(block.rows))) if backbone else block
-        plan = schedule(positions, public, settings.epochs, settings.batch_size)
+        plan = shuffled_epochs(positions, public, settings.epochs, settings.batch_size)
         forms = self._forms(weights.detach().to(device), block.sizes, plan)
         copies = {index: form for index, form in enumerate(forms) if type(form) is Copies}
         taps = {index: form for index, form in enumerate(forms) if isinstance(form, TappedCopies | Factored)}
+        if not (linear := self.linear):
+            values, start = zip(*((form.values, form.start) for form in copies.values()), strict=True)
+            general = block_step(settings.algorithm, values, start, vmap=True)
         totals = torch.zeros(len(block.clients), device=device)
         with quiet_vmap(), contextlib.ExitStack() as context:
             features = None
@@ -155,8 +161,11 @@ class BlockTrainer:
                 shares = to_device(real / step.counts[:, None].astype(np.float32), device)
                 own = {index: form.values[:k] for index, form in copies.items()}
                 done = self._stack.run((x, y, to_device(step.keys, device)), shares, own, taps)
-                for index, form in copies.items():
-                    form.descend(done.gradients[index])
+                if linear:
+                    for index, form in copies.items():
+                        linear.apply(own[index], done.gradients[index], form.start)
+                else:
+                    general(list(done.gradients.values()))
                 for index, tap in taps.items():
                     tap.learn(done.tapped[index], k)
                 totals[:k] += (done.losses * to_device(real, device)).sum(1)
@@ -165,18 +174,18 @@ class BlockTrainer:
         return Trained(PieceUpdates([form.finish() for form in forms], local.layout, plan.order), losses)
 
     def _forms(self, weights: Tensor, sizes: np.ndarray, plan: Epochs) -> list[Copies | Factored]:
-        clients, settings = len(sizes), self._settings
+        clients, linear = len(sizes), self.linear
         factoring = self._factoring(sizes.max(keepdims=True, initial=0))
         slots = sum(step.rows.shape[1] for step in plan.steps)
         forms: list[Copies | Factored] = []
         for index, start in enumerate(self._local.split(weights)):
-            if index not in factoring:
-                forms.append(Copies(start, clients, settings))
+            if linear is None or index not in factoring:
+                forms.append(Copies(start, clients))
             elif factoring[index][0]:
-                rows = math.ceil(slots * self._design.survey.uses[index].rows)
-                forms.append(Factored(start, clients, rows, settings))
+                rows = math.ceil(slots * self._analysis.trace.uses[index].rows)
+                forms.append(Factored(start, clients, rows, linear))
             else:
-                forms.append(TappedCopies(start, clients, settings))
+                forms.append(TappedCopies(start, clients, linear))
         return forms
 
 

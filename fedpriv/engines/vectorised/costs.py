@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedpriv.algorithms.minibatches import largest_first
-from fedpriv.engines.survey import Survey, Use
+from fedpriv.engines.trace import ModelTrace, WeightUse
 
 # What it costs to take one number of a client's own weights through memory, once.
 _MEMORY_COST = 24
@@ -24,7 +24,7 @@ _MOST_CLIENTS = 1024
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryLimits:
     """The floats that a block may hold."""
 
     step: int
@@ -33,19 +33,21 @@ class Budget:
     """From its first step until its updates are summed."""
 
     @classmethod
-    def of(cls, survey: Survey, device: torch.device) -> "Budget":
+    def of(cls, trace: ModelTrace, device: torch.device) -> "MemoryLimits":
         if device.type != "cpu":
             return cls(2**27, 2**28)
         # A model of many small operations needs a larger block to pay for dispatching them.
-        return cls(min(max(5 * 2**20, survey.operations * 2**16), 2**24), 2**24)
+        return cls(min(max(5 * 2**20, trace.operations * 2**16), 2**24), 2**24)
 
 
-def loop_pays(survey: Survey, budget: Budget, widths: np.ndarray) -> np.ndarray:
+def loop_pays(trace: ModelTrace, limits: MemoryLimits, widths: np.ndarray) -> np.ndarray:
     """For clients with batches so wide. The grouped layout slows GroupNorm, and only sharing a step repays that."""
-    return survey.normalises_groups & (2 * widths * survey.activations > budget.step)
+    return trace.normalises_groups & (2 * widths * trace.activations > limits.step)
 
 
-def factoring_pays(use: Use, shape: tuple[int, ...], examples: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def factoring_pays(
+    use: WeightUse, shape: tuple[int, ...], examples: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
     """For clients that see so many examples in so many steps."""
     if use.kind not in ("linear", "embedding") or use.calls != 1 or math.prod(shape) < _SMALLEST_FACTORED:
         return np.zeros(len(steps), bool)
@@ -55,7 +57,7 @@ def factoring_pays(use: Use, shape: tuple[int, ...], examples: np.ndarray, steps
     return (factored < passes * math.prod(shape) * _MEMORY_COST) & (steps <= _MOST_FACTORED_STEPS)
 
 
-def factor_floats(use: Use, shape: tuple[int, ...], examples: np.ndarray) -> np.ndarray:
+def factor_floats(use: WeightUse, shape: tuple[int, ...], examples: np.ndarray) -> np.ndarray:
     rows = examples * use.rows
     return rows * (rows + (sum(shape) if use.kind == "linear" else shape[1]))
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.engines.steps import LinearStep
 from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.products import client_linear
 from fedpriv.engines.vectorised.updates import DensePiece, Piece
@@ -22,43 +22,36 @@ def table_rows(ids: Tensor, table_size: int) -> Tensor:
 class Copies:
     """Autograd supplies the gradient. The clients that take a step are always the first k."""
 
-    def __init__(self, start: Tensor, clients: int, settings: LocalTraining) -> None:
-        self._start = start
-        self._settings = settings
+    def __init__(self, start: Tensor, clients: int) -> None:
+        self.start = start
         self.values = start.expand(clients, *start.shape).clone(memory_format=torch.contiguous_format)
 
-    def _pulled(self, clients: int) -> Tensor:
-        values = self.values[:clients]
-        return values.lerp_(self._start, self._settings.pull) if self._settings.proximal else values
-
-    def descend(self, gradient: Tensor) -> None:
-        self._pulled(len(gradient)).add_(gradient, alpha=-self._settings.learning_rate)
-
     def finish(self) -> Piece:
-        return DensePiece(self.values.sub_(self._start))
+        return DensePiece(self.values.sub_(self.start))
 
 
 class TappedCopies(Copies):
     """A Linear layer's or an embedding's weight. A step adds straight into it, and builds no gradient."""
 
-    def __init__(self, start: Tensor, clients: int, settings: LocalTraining) -> None:
-        super().__init__(start, clients, settings)
+    def __init__(self, start: Tensor, clients: int, step: LinearStep) -> None:
+        super().__init__(start, clients)
+        self._step = step
         self._inputs: list[Tensor] = []
 
     def forward(self, inputs: Tensor, window: Window | None) -> Tensor:
         if inputs.is_floating_point():
             self._inputs.append(inputs.detach())
             return client_linear(inputs, self.values[: len(inputs)])
-        self._inputs.append(table_rows(inputs, len(self._start)))
+        self._inputs.append(table_rows(inputs, len(self.start)))
         return functional.embedding(self._inputs[-1], self.values.flatten(0, 1))
 
     def learn(self, gradients: list[Tensor], clients: int) -> None:
-        values, rate = self._pulled(clients), self._settings.learning_rate
+        values, lr = self._step.decayed(self.values[:clients], self.start), self._step.lr
         if not gradients:
             return
         inputs, gradient = joined(self._inputs, 1), joined(gradients, 1)
         self._inputs = []
         if inputs.is_floating_point():
-            values.baddbmm_(gradient.mT, inputs.float(), alpha=-rate)
+            values.baddbmm_(gradient.mT, inputs.float(), alpha=-lr)
         else:
-            values.flatten(0, 1).index_add_(0, inputs.flatten(), gradient.flatten(0, 1) * -rate)
+            values.flatten(0, 1).index_add_(0, inputs.flatten(), gradient.flatten(0, 1) * -lr)

@@ -1,6 +1,6 @@
 """The weight of a Linear layer or an embedding, kept as the global one plus each client's outer products.
 
-After a few SGD steps a client's change is Σ gᵢ aᵢᵀ over the rows that it has seen, with aᵢ a row's input and
+After a few linear steps a client's change is Σ gᵢ aᵢᵀ over the rows that it has seen, with aᵢ a row's input and
 gᵢ its output gradient times minus the learning rate. So its outputs are one product with the global weights,
 shared by the whole block, plus Σ (a·aᵢ) gᵢ. Per-client weights never exist.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.engines.steps import LinearStep
 from fedpriv.engines.vectorised import gram
 from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.dense import joined
@@ -20,7 +20,7 @@ from fedpriv.engines.vectorised.products import shared_linear, write_product
 from fedpriv.engines.vectorised.updates import Piece
 
 # Where the allowance for float32 rounding is more than this share of a squared norm, float64 takes over.
-_DOUBT = 2e-3
+_MOST_SLACK = 2e-3
 
 
 @dataclass
@@ -42,10 +42,10 @@ class _Band:
 class Factored:
     """A `Tap` while the block trains, and then its own `Piece`."""
 
-    def __init__(self, start: Tensor, clients: int, rows: int, settings: LocalTraining) -> None:
+    def __init__(self, start: Tensor, clients: int, rows: int, step: LinearStep) -> None:
         """`rows` is a guess at how many the largest client will see."""
         self._start = start
-        self._settings = settings
+        self._step = step
         self._clients = clients
         self._capacity = rows
         self._bands: list[_Band] = []
@@ -71,8 +71,8 @@ class Factored:
         return torch.baddbmm(outputs, earlier, self._gradients[:clients, :seen])
 
     def learn(self, gradients: list[Tensor], clients: int) -> None:
-        if self._settings.proximal:
-            self._gradients[:clients, : self._learnt].mul_(1 - self._settings.pull)
+        if self._step.decay:
+            self._gradients[:clients, : self._learnt].mul_(1 - self._step.decay)
         if not gradients:
             return
         span = self._bands[-1].span
@@ -83,7 +83,7 @@ class Factored:
             if span.start:
                 grown[:, : span.start] = self._gradients[:, : span.start]
             self._gradients = grown
-        torch.mul(gradients[0], -self._settings.learning_rate, out=self._gradients[:clients, span])
+        torch.mul(gradients[0], -self._step.lr, out=self._gradients[:clients, span])
         self._learnt = span.stop
 
     def finish(self) -> Piece:
@@ -138,7 +138,7 @@ class Factored:
         slack = (
             (slack + input_error * gradient_error * mass.square()) / (1 - input_error) / (1 - gradient_error)
         )
-        doubtful = ~((slack <= _DOUBT * total) & total.isfinite())
+        doubtful = ~((slack <= _MOST_SLACK * total) & total.isfinite())
         return gram.with_summing_error(total + slack, mass, rows), doubtful
 
     def _factors(self, client: int) -> tuple[Tensor, Tensor]:

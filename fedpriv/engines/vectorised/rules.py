@@ -1,7 +1,7 @@
 """Faster forms of single layers, which take over from vmap's own as the model calls them.
 
 The model runs unchanged under `torch.vmap`, so no operation of its own can mix clients. A rule unwraps the
-lanes, does one layer for all of them in a better layout, and wraps the result again. Layouts carry over from
+vmap levels, does one layer for all clients in a better layout, and wraps the result again. Layouts carry over from
 rule to rule through the strides, since elementwise operations keep them.
 """
 
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fedpriv.engines.dropout import KeyedDropout
 from fedpriv.engines.vectorised.convolution import CONVOLUTIONS, Window, as_clients, as_groups
-from fedpriv.engines.vectorised.lanes import Lanes, varies
+from fedpriv.engines.vectorised.levels import VmapLevels, varies
 
 # With fewer classes than this, softmax is quicker along the examples than along the classes.
 _FEW_CLASSES = 32
@@ -49,12 +49,12 @@ class Tape:
 
 
 class SafeRules(KeyedDropout):
-    """What any model needs under vmap. vmap joins the lanes' embedding tables into one, where a bad id would
+    """What any model needs under vmap. vmap joins the clients' embedding tables into one, where a bad id would
     reach the next client's table, and it applies `padding_idx` to the first table alone."""
 
-    def __init__(self, keys: Tensor, lanes: Lanes, tape: Tape) -> None:
+    def __init__(self, keys: Tensor, levels: VmapLevels, tape: Tape) -> None:
         super().__init__(keys)
-        self._lanes = lanes
+        self._levels = levels
         self._tape = tape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +64,7 @@ class SafeRules(KeyedDropout):
                 return result
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _opens(self, func: Any, args: Any, kwargs: Any) -> bool:
+    def _unfuses(self, func: Any, args: Any, kwargs: Any) -> bool:
         return True
 
     @staticmethod
@@ -78,7 +78,7 @@ class SafeRules(KeyedDropout):
         }
 
     def _view(self, tensor: Tensor, *shape: Any, **named: Any) -> Any:
-        """A view that the model could take of its own tensor may need a copy in the lanes' layout."""
+        """A view that the model could take of its own tensor may need a copy in the batched layout."""
         return NotImplemented if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
 
     def _embedding(
@@ -96,14 +96,14 @@ class SafeRules(KeyedDropout):
             return NotImplemented
         if max_norm is not None or scale_grad_by_freq:
             raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
-        ids = self._lanes.unwrap(input)
+        ids = self._levels.unwrap(input)
         if ((ids < 0) | (ids >= len(weight))).any():
             raise IndexError("an id is out of an embedding's range")
         if tap is None:
             vectors = functional.embedding(input, weight)
         else:
             outputs = self._tape.note(tap, tap.forward(ids.reshape(len(ids), -1).long(), None))
-            vectors = self._lanes.wrap(outputs.view(*ids.shape, -1))
+            vectors = self._levels.wrap(outputs.view(*ids.shape, -1))
         if padding_idx is None:
             return vectors
         return torch.where((input == padding_idx % len(weight))[..., None], vectors.detach(), vectors)
@@ -131,49 +131,51 @@ class FastRules(SafeRules):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if (tap := self._tape.taps.get(id(weight))) is None:
             return NotImplemented
-        x = self._lanes.unwrap(input)
+        x = self._levels.unwrap(input)
         outputs = tap.forward(x.reshape(len(x), -1, x.shape[-1]), None)
-        return self._lanes.wrap(self._finish(tap, outputs, bias).view(*x.shape[:-1], -1))
+        return self._levels.wrap(self._finish(tap, outputs, bias).view(*x.shape[:-1], -1))
 
     def _finish(self, tap: Tap, outputs: Tensor, bias: Tensor | None) -> Tensor:
         """Adds the bias to [K, n, out, ...], and puts the call on the tape."""
         if bias is None:
             return self._tape.note(tap, outputs)
-        lanes, shape = self._lanes.sizes, outputs.shape
-        bias = self._lanes.unwrap(bias).to(outputs.dtype).view(*lanes, 1, -1, *(1,) * (len(shape) - 3))
-        if len(lanes) == 1:
+        sizes, shape = self._levels.sizes, outputs.shape
+        bias = self._levels.unwrap(bias).to(outputs.dtype).view(*sizes, 1, -1, *(1,) * (len(shape) - 3))
+        if len(sizes) == 1:
             return self._tape.note(tap, outputs + bias)
-        return self._tape.note(tap, outputs.view(*lanes, -1, *shape[2:]) + bias, shape).flatten(1, 2)
+        return self._tape.note(tap, outputs.view(*sizes, -1, *shape[2:]) + bias, shape).flatten(1, 2)
 
     def _convolution(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        lanes, tap = self._lanes, self._tape.taps.get(id(weight))
+        levels, tap = self._levels, self._tape.taps.get(id(weight))
         window = Window.of(weight, bias, *args, **kwargs)
-        by_client = varies(weight) and len(lanes.sizes) == 1
+        by_client = varies(weight) and len(levels.sizes) == 1
         if window is None or input.dim() != weight.dim() or not (tap or by_client):
             return NotImplemented
-        x, flat = lanes.unwrap(input), weight.dim() == 3
+        x, flat = levels.unwrap(input), weight.dim() == 3
         images = (x.unsqueeze(-2) if flat else x).flatten(1, -4)
         if tap is None:
             outputs = window.convolve(
-                images, lanes.unwrap(weight), None if bias is None else lanes.unwrap(bias)
+                images, levels.unwrap(weight), None if bias is None else levels.unwrap(bias)
             )
         else:
             outputs = self._finish(tap, tap.forward(images, window), bias)
         return self._wrap_images(outputs.squeeze(-2) if flat else outputs)
 
     def _wrap_images(self, images: Tensor) -> Tensor:
-        sizes = self._lanes.sizes
-        return self._lanes.wrap(images if len(sizes) == 1 else images.unflatten(1, (sizes[1], -1)))
+        sizes = self._levels.sizes
+        return self._levels.wrap(images if len(sizes) == 1 else images.unflatten(1, (sizes[1], -1)))
 
     def _groups(self, images: Tensor) -> Tensor:
-        return as_groups(self._lanes.unwrap(images).flatten(1, -4))
+        return as_groups(self._levels.unwrap(images).flatten(1, -4))
 
     def _pool(self, input: Tensor, *args: Any, pool: Callable[..., Tensor], **kwargs: Any) -> Any:
         if input.dim() != 4 or kwargs.get("return_indices"):
             return NotImplemented
-        return self._wrap_images(as_clients(pool(self._groups(input), *args, **kwargs), self._lanes.sizes[0]))
+        return self._wrap_images(
+            as_clients(pool(self._groups(input), *args, **kwargs), self._levels.sizes[0])
+        )
 
     def _adaptive_pool(self, input: Tensor, output_size: Any) -> Any:
         if output_size in (1, (1, 1), [1, 1]):
@@ -190,18 +192,18 @@ class FastRules(SafeRules):
         eps: float = 1e-5,
     ) -> Any:
         # The channels-last kernel's backward pass crashes the process if the input needs no gradient.
-        if input.dim() != 4 or weight is None or bias is None or not self._lanes.unwrap(input).requires_grad:
+        if input.dim() != 4 or weight is None or bias is None or not self._levels.unwrap(input).requires_grad:
             return NotImplemented
-        clients, images = self._lanes.sizes[0], self._groups(input)
+        clients, images = self._levels.sizes[0], self._groups(input)
         # It also takes the variance as E[x²] − E[x]², so each group is first moved close to zero.
         corner = images.detach()[:, :, 0, 0].unflatten(1, (clients * num_groups, -1))
         images = images - corner.mean(2, keepdim=True).expand_as(corner).reshape(len(images), -1, 1, 1)
-        if len(self._lanes.sizes) > 1:
+        if len(self._levels.sizes) > 1:
             normed = functional.group_norm(images, clients * num_groups, None, None, eps)
             return (
                 self._wrap_images(as_clients(normed, clients)) * weight[:, None, None] + bias[:, None, None]
             )
-        weight, bias = (self._lanes.unwrap(tensor).flatten() for tensor in (weight, bias))
+        weight, bias = (self._levels.unwrap(tensor).flatten() for tensor in (weight, bias))
         normed = functional.group_norm(images, clients * num_groups, weight, bias, eps)
         return self._wrap_images(as_clients(normed, clients))
 
@@ -210,10 +212,10 @@ class FastRules(SafeRules):
             return NotImplemented
         if options.get("weight") is not None and varies(options["weight"]):
             return NotImplemented
-        logits, labels = self._lanes.unwrap(input), self._lanes.unwrap(target)
+        logits, labels = self._levels.unwrap(input), self._levels.unwrap(target)
         logits = logits.flatten(0, -2)
         if logits.shape[1] < _FEW_CLASSES:
             losses = functional.cross_entropy(logits.T[None], labels.reshape(1, -1), **options)
         else:
             losses = functional.cross_entropy(logits, labels.flatten(), **options)
-        return self._lanes.wrap(losses.view(labels.shape))
+        return self._levels.wrap(losses.view(labels.shape))

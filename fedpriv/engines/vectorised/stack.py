@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.engines.local import LocalModel
-from fedpriv.engines.vectorised.lanes import Lanes
+from fedpriv.engines.vectorised.levels import VmapLevels
 from fedpriv.engines.vectorised.rules import FastRules, SafeRules, Tap, Tape
 
 
@@ -53,9 +53,9 @@ class Stack:
     ) -> Pass:
         """Differentiates the losses of `batch`: inputs, targets and dropout keys, each [K, width, ...].
 
-        Each trainable tensor is in `weights` or in `taps`. With `shares` [K, width], a client is a lane, its
-        weights are [K, ...] and its loss is the sum under these shares. Without, an example is a lane and the
-        weights are [K, width, ...], which gives each example's gradient.
+        Each trainable tensor is in `weights` or in `taps`. With `shares` [K, width], vmap runs over clients:
+        the weights are [K, ...] and a loss is the sum under these shares. Without, it runs over examples too
+        and the weights are [K, width, ...], which gives each example's gradient.
         """
         parameters = self._local.parameters
         tape = Tape({id(parameters[index]): tap for index, tap in taps.items()}, self._local.device)
@@ -85,19 +85,19 @@ class Stack:
         local = self._local
         clients, width = batch[2].shape
 
-        def lane(lanes: Lanes, x: Tensor, y: Tensor, keys: Tensor, *weights: Tensor) -> Tensor:
+        def forward(levels: VmapLevels, x: Tensor, y: Tensor, keys: Tensor, *weights: Tensor) -> Tensor:
             own = dict(zip(leaves, weights, strict=True))
             for parameters, name, index in self._slots:
                 if index in own:
                     parameters[name] = own[index]
-            with self._rules(keys, lanes, tape):
+            with self._rules(keys, levels, tape):
                 return local.loss(local.outputs(x, self._settings), y)
 
         def client(*tensors: Tensor) -> Tensor:
-            lanes = Lanes().entered(clients)
+            levels = VmapLevels().entered(clients)
             if by_example:
-                return torch.vmap(lambda *own: lane(lanes.entered(width), *own))(*tensors)
-            return lane(lanes, *tensors)
+                return torch.vmap(lambda *own: forward(levels.entered(width), *own))(*tensors)
+            return forward(levels, *tensors)
 
         tensors = [tensor.unsqueeze(2) for tensor in batch] if by_example else batch
         return torch.vmap(client)(*tensors, *leaves.values()).reshape(clients, width)
@@ -120,7 +120,7 @@ def _keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def quiet_vmap() -> Iterator[None]:
-    """vmap warns whenever it loops over the lanes for want of a rule, which is still right and no slower."""
+    """vmap warns whenever it loops over the batch for want of a rule, which is still right and no slower."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         yield

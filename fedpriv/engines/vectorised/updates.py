@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedpriv.core.vectors import Layout, Updates, squared_row_norms
-from fedpriv.engines.feed import to_device
+from fedpriv.engines.device_data import to_device
 
 
 class Piece(Protocol):

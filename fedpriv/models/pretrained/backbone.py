@@ -5,12 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from annotated_types import Interval
 from torch import nn
 
-from fedpriv.core.checks import between, positive
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import is_text, library, require_images
@@ -25,19 +26,16 @@ _USUAL_SIDE = 224
 @dataclass(frozen=True, kw_only=True)
 class Pretrained(Tuning):
     backbone: str | None = None
-    image_size: int | None = None
+    image_size: Annotated[int, Interval(ge=1, le=1024)] | None = None
     pixel_mean: float | None = None
-    pixel_std: float | None = None
+    pixel_std: Positive | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require(
             bool(self.backbone),
             "model=pretrained needs a folder or a Hugging Face name: set model.backbone, for instance to "
             "facebook/dinov2-small, sentence-transformers/all-MiniLM-L6-v2 or distilbert/distilgpt2.",
         )
-        between("model.image_size", self.image_size, 1, 1024)
-        positive("model.pixel_std", self.pixel_std)
         require(
             (self.pixel_mean is None) == (self.pixel_std is None),
             "model.pixel_mean and model.pixel_std go together: set both.",
@@ -68,9 +66,7 @@ class Pretrained(Tuning):
         self._checked_digest()
         model = self._model(task)
         if self.tune == "full":
-            vars(model)["local_lr"] = (
-                0.01  # the default train.lr: at 0.03, plain SGD already undoes pretraining
-            )
+            vars(model)["local_lr"] = 0.01  # the default train.lr: at 0.03, SGD already undoes pretraining
         return model
 
     def _model(self, task: TaskSpec) -> nn.Module:
@@ -89,7 +85,11 @@ class Pretrained(Tuning):
         tune = "probe" if self.tune == "auto" else self.tune
         self._choose_weights(network, tune)
         with self._explained(), torch.no_grad():
-            encoder = TextEncoder(network, _causal(network.config)) if is_text(task) else self._eyes(network)
+            encoder = (
+                TextEncoder(network, _causal(network.config))
+                if is_text(task)
+                else self._image_encoder(network)
+            )
             width = encoder(
                 torch.ones(1, *task.input_shape, dtype=torch.long if is_text(task) else None)
             ).shape[1]
@@ -162,7 +162,7 @@ class Pretrained(Tuning):
             usual = [*known.get(network.config.model_type, ()), "query", "value", "q_proj", "v_proj"]
             self.add_lora(network, sorted(names.intersection(usual)), self.backbone)
 
-    def _eyes(self, network: Any) -> ImageEncoder:
+    def _image_encoder(self, network: Any) -> ImageEncoder:
         """With the size and the normalisation that the backbone was trained with."""
         recipe = files.read_json(self.folder / "preprocessor_config.json")
         size = (

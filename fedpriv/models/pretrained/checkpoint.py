@@ -21,7 +21,7 @@ from fedpriv.models.pretrained.tuning import Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint(Tuning):
+class FromCheckpoint(Tuning):
     """The head is the network's last Linear layer. It starts afresh if the file's has another size."""
 
     path: str | None = None
@@ -30,7 +30,6 @@ class Checkpoint(Tuning):
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require(bool(self.path), "model=checkpoint needs a safetensors file or a run folder: set model.path.")
         self._architecture()
 

@@ -3,13 +3,14 @@
 import json
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from annotated_types import Interval
 from safetensors.torch import save
 from torch import nn
 
-from fedpriv.core.checks import between, positive
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.models.base import ModelSpec, library
 
@@ -21,15 +22,11 @@ class Tuning(ModelSpec):
     """The settings that every model from a file has. LoRA is that of Hu et al. 2021."""
 
     tune: Literal["auto", "probe", "lora", "full"] = "auto"
-    rank: int = 8
-    scale: float = 1.0
+    rank: Annotated[int, Interval(ge=1, le=1024)] = 8
+    scale: Positive = 1.0
     targets: tuple[str, ...] = ()
     freeze_a: bool = False
     digest: str | None = None
-
-    def __post_init__(self) -> None:
-        between("model.rank", self.rank, 1, 1024)
-        positive("model.scale", self.scale)
 
     def require_digest(self, found: str, source: str) -> None:
         require(

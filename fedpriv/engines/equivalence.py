@@ -1,6 +1,8 @@
-"""A tiny made-up federation, on which a fast engine must agree with the reference before it is used."""
+"""The equivalence check: a fast engine is used only if it gives the reference's updates on two tiny clients."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,19 +22,21 @@ _BATCH_SIZE = 3
 # Rounding can tip a ReLU the other way, which on so few examples moves a tensor's update by up to a percent.
 _TOLERANCE = 2e-2
 
-PROBE_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=1e-9, sample_rate=0.7, steps=2, expected_batch=3.0)
+CHECK_DPSGD = DpSgd(clip_norm=0.5, noise_multiplier=1e-9, sample_rate=0.7, steps=2, expected_batch=3.0)
 
 
 class Disagreement(Exception):
-    """An engine ran on the probe and gave other updates than the reference."""
+    """An engine ran, and gave other updates than the reference."""
 
 
-def probe_settings(settings: LocalTraining) -> LocalTraining:
-    return dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE, precision="float32")
+_Factory = Callable[[LocalTraining], Trainer]
 
 
-class Probe:
-    def __init__(self, local: LocalModel, reference: Trainer, example: Example) -> None:
+class EquivalenceCheck:
+    def __init__(
+        self, local: LocalModel, settings: LocalTraining, reference: _Factory, example: Example
+    ) -> None:
+        self._settings = dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE)
         self._layout = local.layout
         weights = local.read()
         # Weights that start at zero would hide the layers before them.
@@ -41,24 +45,33 @@ class Probe:
         total = int(_SIZES.sum())
         for make in (made_up, repeated):
             self.block = ClientBlock(np.arange(len(_SIZES)), _SIZES, np.arange(total), *make(example, total))
-            self._expected = self.updates(reference)
+            self._expected = self._updates(reference, precision="float32")
             if self._expected.any(dim=1).all():
                 break
 
-    def updates(self, trainer: Trainer) -> Tensor:
+    def _updates(self, make: _Factory, **changes: Any) -> Tensor:
+        trainer = make(dataclasses.replace(self._settings, **changes))
         trained = trainer.train(self._weights, self.block, PublicStream.from_seed(0), SecretStream.create(0))
         scales = self._weights.new_ones(len(_SIZES), len(self._layout.names))
         return trained.updates.rows(scales, slice(None))
 
-    def check(self, trainer: Trainer) -> None:
-        """Raises what the trainer raises, or `Disagreement`."""
+    def verify(self, make: _Factory) -> None:
+        """Raises what the trainer raises, or `Disagreement`. It must agree in float32, and run in bfloat16."""
         if not self._expected.any(dim=1).all():
-            raise Disagreement("the model learns nothing from the probe, so there is nothing to compare")
+            raise Disagreement(
+                "the model learns nothing from the check's data, so there is nothing to compare"
+            )
         errors, expected, weights = (
             self._layout.views(vector)
-            for vector in (self.updates(trainer) - self._expected, self._expected, self._weights)
+            for vector in (
+                self._updates(make, precision="float32") - self._expected,
+                self._expected,
+                self._weights,
+            )
         )
         floor = 1e-5 * self._expected.norm()
         for name, error in errors.items():
             if not error.norm() <= _TOLERANCE * expected[name].norm() + 1e-6 * weights[name].norm() + floor:
                 raise Disagreement(f"its update to {name} differs from the reference's")
+        if self._settings.precision != "float32":
+            self._updates(make)

@@ -1,6 +1,6 @@
 """Steps out of `torch.vmap` for one layer, and back in.
 
-This is the only use of functorch's internals. Should they change, the probe fails and the loop takes over.
+This is the only use of functorch's internals. Should they change, the equivalence check selects the loop.
 """
 
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from torch._C import _functorch
 
 
 @dataclass(frozen=True)
-class Lanes:
+class VmapLevels:
     """The vmaps that are running, outermost first: over clients and, under DP-SGD, over their examples."""
 
     levels: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
 
-    def entered(self, size: int) -> "Lanes":
+    def entered(self, size: int) -> "VmapLevels":
         """To be called just inside a new vmap of this size."""
-        return Lanes((*self.levels, _functorch.current_level()), (*self.sizes, size))
+        return VmapLevels((*self.levels, _functorch.current_level()), (*self.sizes, size))
 
     def unwrap(self, tensor: Tensor) -> Tensor:
-        """A view [*sizes, ...] of every lane's tensor."""
+        """A view [*sizes, ...] of the tensor across all levels."""
         for level, size in zip(reversed(self.levels), reversed(self.sizes), strict=True):
             tensor = _functorch._remove_batch_dim(tensor, level, size, 0)
         return tensor
@@ -33,5 +33,5 @@ class Lanes:
 
 
 def varies(tensor: Tensor) -> bool:
-    """Whether each lane has its own."""
+    """Whether it is batched by a running vmap."""
     return _functorch.is_batchedtensor(tensor)

@@ -1,4 +1,4 @@
-"""Brings rows of the clients' arrays to the device that trains."""
+"""The device data cache: keeps the clients' arrays on the device that trains, and gathers rows from them."""
 
 import warnings
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Feed:
+class DeviceDataCache:
     """Gathers rows of one array. It is moved to a GPU once, and again only when another takes its place."""
 
     def __init__(self, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""One watched forward pass, which shows how a model uses each trainable tensor and what a pass costs."""
+"""The model trace: one forward pass that records how each trainable tensor is used, and what a pass costs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedpriv.engines.local import LocalModel
-from fedpriv.engines.unfused import FUSED, spelt_out
+from fedpriv.engines.unfused import FUSED, unfused
 from fedpriv.engines.vectorised.convolution import CONVOLUTIONS, Window
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     """How a trainable tensor is used."""
 
     kind: str
@@ -26,8 +26,8 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Survey:
-    uses: list[Use]
+class ModelTrace:
+    uses: list[WeightUse]
     """In the order of the layout."""
     activations: float
     """The numbers that a forward pass computes for each example."""
@@ -36,32 +36,32 @@ class Survey:
     normalises_groups: bool
 
     @classmethod
-    def of(cls, local: LocalModel, x: Tensor) -> "Survey":
-        watch = _Watch(local, len(x))
-        with local.seeded(0), torch.no_grad(), watch:
+    def of(cls, local: LocalModel, x: Tensor) -> "ModelTrace":
+        tracer = _Tracer(local, len(x))
+        with local.seeded(0), torch.no_grad(), tracer:
             local.module(x.clone())
         return cls(
-            [use or Use("other") for use in watch.uses],
-            (x.numel() + watch.computed) / len(x),
-            watch.operations,
-            not watch.functions.isdisjoint(CONVOLUTIONS),
-            functional.group_norm in watch.functions,
+            [use or WeightUse("other") for use in tracer.uses],
+            (x.numel() + tracer.computed) / len(x),
+            tracer.operations,
+            not tracer.functions.isdisjoint(CONVOLUTIONS),
+            functional.group_norm in tracer.functions,
         )
 
 
-class _Watch(TorchFunctionMode):
+class _Tracer(TorchFunctionMode):
     def __init__(self, local: LocalModel, examples: int) -> None:
         super().__init__()
         self._index = {id(parameter): index for index, parameter in enumerate(local.parameters)}
         self._examples = examples
-        self.uses: list[Use | None] = [None] * len(local.parameters)
+        self.uses: list[WeightUse | None] = [None] * len(local.parameters)
         self.functions: set[Any] = set()
         self.computed = 0
         self.operations = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in FUSED:
-            result = spelt_out(self, func, types, args, kwargs)
+            result = unfused(self, func, types, args, kwargs)
             if result is not NotImplemented:
                 return result
         result = func(*args, **(kwargs or {}))
@@ -79,9 +79,9 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _note(self, index: int, kind: str, rows: int) -> None:
-        before = self.uses[index] or Use(kind)
+        before = self.uses[index] or WeightUse(kind)
         kind = kind if kind == before.kind else "other"
-        self.uses[index] = Use(kind, before.calls + 1, before.rows + rows / self._examples)
+        self.uses[index] = WeightUse(kind, before.calls + 1, before.rows + rows / self._examples)
 
 
 def _layer(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[str, int]:
