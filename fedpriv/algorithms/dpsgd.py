@@ -15,7 +15,7 @@ import numpy as np
 
 from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated
 from fedpriv.algorithms.minibatches import Minibatches
-from fedpriv.algorithms.normals import standard_normals as standard_normals
+from fedpriv.algorithms.normals import standard_normals
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import ClientBlock
 

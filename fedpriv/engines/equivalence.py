@@ -1,8 +1,8 @@
 """The equivalence check: a fast engine is used only if it gives the reference's updates on two tiny clients."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Disagreement(Exception):
     """An engine ran, and gave other updates than the reference."""
 
 
-_Factory = Callable[[LocalTraining], Trainer]
+_Factory = Callable[[LocalModel, LocalTraining], Trainer]
 
 
 class EquivalenceCheck:
@@ -37,7 +37,8 @@ class EquivalenceCheck:
         self, local: LocalModel, settings: LocalTraining, reference: _Factory, example: Example
     ) -> None:
         self._settings = dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE)
-        self._layout = local.layout
+        self._local, self._float32, self._layout = local, copy.copy(local), local.layout
+        self._float32.precision = "float32"
         weights = local.read()
         # Weights that start at zero would hide the layers before them.
         jitter = torch.randn(len(weights), generator=torch.Generator().manual_seed(0))
@@ -45,12 +46,12 @@ class EquivalenceCheck:
         total = int(_SIZES.sum())
         for make in (made_up, repeated):
             self.block = ClientBlock(np.arange(len(_SIZES)), _SIZES, np.arange(total), *make(example, total))
-            self._expected = self._updates(reference, precision="float32")
+            self._expected = self._updates(reference, self._float32)
             if self._expected.any(dim=1).all():
                 break
 
-    def _updates(self, make: _Factory, **changes: Any) -> Tensor:
-        trainer = make(dataclasses.replace(self._settings, **changes))
+    def _updates(self, make: _Factory, local: LocalModel) -> Tensor:
+        trainer = make(local, self._settings)
         trained = trainer.train(self._weights, self.block, PublicStream.from_seed(0), SecretStream.create(0))
         scales = self._weights.new_ones(len(_SIZES), len(self._layout.names))
         return trained.updates.rows(scales, slice(None))
@@ -58,20 +59,12 @@ class EquivalenceCheck:
     def verify(self, make: _Factory) -> None:
         """Raises what the trainer raises, or `Disagreement`. It must agree in float32, and run in bfloat16."""
         if not self._expected.any(dim=1).all():
-            raise Disagreement(
-                "the model learns nothing from the check's data, so there is nothing to compare"
-            )
-        errors, expected, weights = (
-            self._layout.views(vector)
-            for vector in (
-                self._updates(make, precision="float32") - self._expected,
-                self._expected,
-                self._weights,
-            )
-        )
+            raise Disagreement("the model learns nothing in the check, so there is nothing to compare")
+        difference = self._updates(make, self._float32) - self._expected
+        errors, expected, weights = map(self._layout.views, (difference, self._expected, self._weights))
         floor = 1e-5 * self._expected.norm()
         for name, error in errors.items():
             if not error.norm() <= _TOLERANCE * expected[name].norm() + 1e-6 * weights[name].norm() + floor:
                 raise Disagreement(f"its update to {name} differs from the reference's")
-        if self._settings.precision != "float32":
-            self._updates(make)
+        if self._local.precision != "float32":
+            self._updates(make, self._local)

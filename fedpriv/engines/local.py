@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.device_data import DeviceDataCache
@@ -18,9 +17,12 @@ from fedpriv.models.copies import seeded, training_copy
 class LocalModel:
     """A copy of the model in training mode. Engines share it; each sets the weights it needs."""
 
-    def __init__(self, model: nn.Module, loss: Loss, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, device: torch.device, precision: str = "float32"
+    ) -> None:
         self.module = training_copy(model, device)
         self.loss = loss
+        self.precision = precision
         self.device = device
         self.layout = Layout.of(self.module)
         self.parameters = [p for p in self.module.parameters() if p.requires_grad]
@@ -46,21 +48,22 @@ class LocalModel:
     def read(self) -> Tensor:
         return torch.cat([p.detach().reshape(-1).float() for p in self.parameters])
 
-    def autocast(self, settings: LocalTraining) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         """For the model's forward pass only: weights, norms, clipping and noise stay in float32 or above."""
-        enabled = settings.precision == "bfloat16"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+        return torch.autocast(
+            self.device.type, torch.bfloat16, self.precision == "bfloat16", cache_enabled=False
+        )
 
-    def outputs(self, x: Tensor, settings: LocalTraining) -> Tensor:
-        if settings.precision == "float32":
+    def outputs(self, x: Tensor) -> Tensor:
+        if self.precision == "float32":
             return self.module(x)
-        with self.autocast(settings):
+        with self.autocast():
             outputs = self.module(x)
         return outputs.float() if isinstance(outputs, Tensor) else outputs
 
-    def losses(self, x: Tensor, y: Tensor, keys: Tensor, settings: LocalTraining) -> Tensor:
+    def losses(self, x: Tensor, y: Tensor, keys: Tensor) -> Tensor:
         with KeyedDropout(keys):
-            outputs = self.outputs(x, settings)
+            outputs = self.outputs(x)
         return self.loss(outputs, y)
 
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:

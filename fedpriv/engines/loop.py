@@ -69,7 +69,7 @@ class LoopTrainer:
 
     def _descend(self, weights: Tensor, block: ClientBlock, steps: list[Minibatches], rank: int) -> Tensor:
         """Trains the model in place and returns its mean loss."""
-        local, settings, linear, algorithm = self.local, self.settings, self._linear, self.settings.algorithm
+        local, linear, algorithm = self.local, self._linear, self.settings.algorithm
         local.load(weights)
         parameters: list[Tensor] = list(local.parameters)
         start, seen = local.split(weights), []
@@ -77,7 +77,7 @@ class LoopTrainer:
         for step in steps:
             rows, keys = (table[rank, : step.counts[rank]] for table in (step.rows, step.keys))
             x, y = local.inputs(block, rows), local.targets(block, rows)
-            losses = local.losses(x, y, to_device(keys, local.device), settings)
+            losses = local.losses(x, y, to_device(keys, local.device))
             gradients = local.gradients(losses.mean())
             seen.append(losses.detach())
             with torch.no_grad():

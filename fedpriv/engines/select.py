@@ -40,17 +40,16 @@ def make_trainer(
     """
     require(settings.lr is not None, "train.lr is not set: give a learning rate, such as train.lr=0.1.")
     require(len(example[0]) > 0, "There is no example to try the model on: give one.")
-    local = LocalModel(model, loss, device)
+    local = LocalModel(model, loss, device, settings.precision)
 
-    def reference(given: LocalTraining, noise: DpSgd | None) -> LoopTrainer | DpSgdTrainer:
+    def reference(own: LocalModel, given: LocalTraining, noise: DpSgd | None) -> LoopTrainer | DpSgdTrainer:
         if noise is None:
-            return LoopTrainer(local, given)
+            return LoopTrainer(own, given)
         how = "loop: DP-SGD with a backward pass for each example"
-        return DpSgdTrainer(local, given, noise, OneByOne(local, given), how)
+        return DpSgdTrainer(own, given, noise, OneByOne(own), how)
 
-    check = functools.cache(
-        lambda: EquivalenceCheck(local, settings, lambda s: reference(s, dpsgd and CHECK_DPSGD), example)
-    )
+    trial = functools.partial(reference, noise=dpsgd and CHECK_DPSGD)
+    check = functools.cache(lambda: EquivalenceCheck(local, settings, trial, example))
     first = 0 if settings.engine == "auto" else _FASTEST_FIRST.index(settings.engine)
     refusals: dict[str, list[str]] = {}
     trainer: BlockTrainer | LoopTrainer | DpSgdTrainer
@@ -66,7 +65,7 @@ def make_trainer(
             cause = str(error) if isinstance(error, Disagreement) else brief(error)
             refusals.setdefault(cause, []).append("Opacus's hooks" if name == "loop" else name)
     else:
-        trainer = reference(settings, dpsgd)
+        trainer = reference(local, settings, dpsgd)
     if reasons := [f"not {' or '.join(names)}: {cause}" for cause, names in refusals.items()]:
         trainer.description += f" ({'; '.join(reasons)})"
     return trainer
@@ -76,7 +75,7 @@ def _block_trainer(
     name: str, local: LocalModel, settings: LocalTraining, x: Tensor, check: EquivalenceCheck
 ) -> BlockTrainer:
     analysis = ModelAnalysis.of(local, x, layerwise=name == "layerwise")
-    check.verify(lambda given: BlockTrainer(local, analysis, given, factor=True, recover=False))
+    check.verify(lambda own, given: BlockTrainer(own, analysis, given, factor=True, recover=False))
     trainer, how = BlockTrainer(local, analysis, settings), "a copy of the weights for each client of a block"
     if analysis.layerwise:
         kinds = {analysis.trace.uses[index].kind for index in trainer.tappable}
@@ -99,9 +98,9 @@ def _dpsgd_trainer(
 ) -> DpSgdTrainer:
     engine: Callable[..., ClippedGradients]
     if name == "loop":
-        engine, how = functools.partial(OpacusHooks, local), "Opacus's hooks, one client after another"
+        engine, how = OpacusHooks, "Opacus's hooks, one client after another"
     else:
-        engine = functools.partial(BlockGradients, local, ModelTrace.of(local, x), layerwise=name != "vmap")
+        engine = functools.partial(BlockGradients, trace=ModelTrace.of(local, x), layerwise=name != "vmap")
         how = f"{'per-example gradients' if name == 'vmap' else 'ghost clipping'}, blocks of clients"
-    check.verify(lambda given: DpSgdTrainer(local, given, CHECK_DPSGD, engine(given, recover=False)))
-    return DpSgdTrainer(local, settings, dpsgd, engine(settings), f"{name}: DP-SGD by {how}")
+    check.verify(lambda own, given: DpSgdTrainer(own, given, CHECK_DPSGD, engine(own, recover=False)))
+    return DpSgdTrainer(local, settings, dpsgd, engine(local), f"{name}: DP-SGD by {how}")

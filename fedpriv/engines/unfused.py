@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-HiddenState = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, HiddenState], HiddenState]
+CellState = tuple[Tensor, ...]
+Cell = Callable[[Tensor, Tensor, CellState], CellState]
 
 # The fused functions, and which of its arguments is each one's dropout probability.
 FUSED: dict[Any, int] = {
@@ -63,13 +63,13 @@ def _attention(
     return functional.dropout(chances, dropout_p) @ value
 
 
-def _lstm(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
+def _lstm(from_input: Tensor, from_state: Tensor, state: CellState) -> CellState:
     admit, keep, candidate, emit = (from_input + from_state).chunk(4, -1)
     memory = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * memory.tanh(), memory
 
 
-def _gru(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
+def _gru(from_input: Tensor, from_state: Tensor, state: CellState) -> CellState:
     (reset, keep, candidate), own = from_input.chunk(3, -1), from_state.chunk(3, -1)
     candidate = (candidate + (reset + own[0]).sigmoid() * own[2]).tanh()
     return (candidate + (keep + own[1]).sigmoid() * (state[0] - candidate),)

@@ -1,7 +1,8 @@
 """What a part of the `model` group provides, and the checks that it fits a task."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
@@ -43,6 +44,15 @@ def brief(error: BaseException) -> str:
     """The kind of an error and the start of its text, on one line."""
     text = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return f"{type(error).__name__}: {text[:157] + '...' if len(text) > 160 else text}"
+
+
+@contextlib.contextmanager
+def explained(failure: str, remedy: str) -> Iterator[None]:
+    """Turns an error in the user's code into an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{failure} ({brief(error)}): {remedy}.") from error
 
 
 def library(module: str, extra: str) -> ModuleType:

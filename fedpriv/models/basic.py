@@ -9,6 +9,7 @@ from torch import nn
 
 from fedpriv.core.task import TaskSpec
 from fedpriv.models.base import ModelSpec, require_features, require_images
+from fedpriv.models.frozen import zero_head
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 _CNN_MAP_SIDE = 14
@@ -23,10 +24,7 @@ class Linear(ModelSpec):
 
     def build(self, task: TaskSpec) -> nn.Module:
         require_features("linear", task)
-        layer = nn.Linear(math.prod(task.input_shape), task.outputs)
-        nn.init.zeros_(layer.weight)
-        nn.init.zeros_(layer.bias)
-        return nn.Sequential(nn.Flatten(), layer)
+        return nn.Sequential(nn.Flatten(), zero_head(math.prod(task.input_shape), task.outputs))
 
 
 @dataclass(frozen=True)

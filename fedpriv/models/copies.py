@@ -7,18 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from fedpriv.core.errors import InputError
-from fedpriv.models.base import brief
+from fedpriv.models.base import explained
 
 
 def training_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """A deep copy on `device`, in training mode and without gradients."""
-    try:
+    with explained("The model cannot be copied", "remove the attribute that copy.deepcopy fails on"):
         module = copy.deepcopy(model)
-    except Exception as error:
-        raise InputError(
-            f"The model cannot be copied ({brief(error)}): remove the attribute that copy.deepcopy fails on."
-        ) from error
     for parameter in module.parameters():
         if not parameter.is_leaf:  # a TorchScript copy's gradients would flow on into the original
             parameter.detach_().requires_grad_()

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.errors import require
 from fedpriv.core.imports import imported
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import ModelSpec, is_text
+from fedpriv.models.base import ModelSpec, explained, is_text
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,14 +31,11 @@ class Custom(ModelSpec):
         from torch import nn
 
         factory = imported("model._target_", str(self.target))
-        try:
+        with explained(
+            f"model._target_={self.target} could not be built", "give its arguments as +model.NAME=VALUE"
+        ):
             offered = {"task": task} if "task" in inspect.signature(factory).parameters else {}
             model = factory(**(offered | dict(self.arguments)))
-        except Exception as error:
-            raise InputError(
-                f"model._target_={self.target} could not be built ({type(error).__name__}: {error}): "
-                "give its arguments as +model.NAME=VALUE."
-            ) from error
         require(
             isinstance(model, nn.Module),
             f"model._target_={self.target} made a {type(model).__name__}: it must return a torch.nn.Module.",
@@ -54,13 +51,11 @@ def check_fit(model: "nn.Module", task: TaskSpec) -> None:
     from fedpriv.models.tasks import predict
 
     x = torch.ones(2, *task.input_shape, dtype=torch.int64 if task.vocabulary or is_text(task) else None)
-    try:
+    with explained(
+        f"The model fails on a batch of shape {list(x.shape)}",
+        "make it take this data's inputs and return one tensor",
+    ):
         shape = tuple(predict(model, x, "cpu").shape)
-    except Exception as error:
-        raise InputError(
-            f"The model fails on a batch of shape {list(x.shape)} ({type(error).__name__}: {error}): "
-            "make it take this data's inputs and return one tensor."
-        ) from error
     wanted = (2, *(task.input_shape if task.kind == "next_token" else ()), task.outputs)
     if task.kind == "regression":
         fits = shape == wanted or (*shape, 1) == wanted

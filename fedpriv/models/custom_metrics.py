@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.errors import require
 from fedpriv.core.imports import imported
-from fedpriv.models.base import Loss
+from fedpriv.models.base import Loss, explained
 from fedpriv.models.tasks import Metric
 
 _RESERVED = ("round", "epsilon", "delta", "unit", "observer", "clip_norm", "abandoned", "experiment")
@@ -76,11 +76,7 @@ def _by_name(metrics: Iterable[tuple[str, Any]]) -> dict[str, Metric]:
 
 
 def _instance(what: str, found: Any) -> Any:
-    try:
+    with explained(f"{what} could not be built", "give its arguments defaults"):
         found = found() if isinstance(found, type) else found
-    except Exception as error:
-        raise InputError(
-            f"{what} could not be built ({type(error).__name__}: {error}): give its arguments defaults."
-        ) from error
     require(callable(found), f"{what} is not a function: give one that takes outputs and targets.")
     return found

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import Loss
+from fedpriv.models.base import Loss, explained
 
 Metric = Callable[[Tensor, Tensor], float | Tensor]
 """The outputs and targets of the whole held-out set → one number."""
@@ -114,13 +114,9 @@ def class_accuracies(
 def _measured(name: str, metric: Metric, outputs: Tensor, targets: Tensor) -> float:
     if targets.is_floating_point() and targets.numel() == outputs.numel():
         targets = targets.reshape(outputs.shape)  # [n, 1] less [n] would broadcast to [n, n]
-    try:
+    shapes = f"outputs of shape {list(outputs.shape)} and targets of shape {list(targets.shape)}"
+    with explained(f"The metric {name} fails on {shapes}", "make it return one number"):
         return float(metric(outputs.clone(), targets.clone()))
-    except Exception as error:
-        raise InputError(
-            f"The metric {name} fails on outputs of shape {list(outputs.shape)} and targets of shape "
-            f"{list(targets.shape)} ({type(error).__name__}: {error}): make it return one number."
-        ) from error
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpriv.core.errors import InputError, require
-from fedpriv.models.base import Loss, brief
+from fedpriv.core.errors import require
+from fedpriv.models.base import Loss, explained
 from fedpriv.models.copies import seeded, training_copy
 
 Example = tuple[np.ndarray, np.ndarray]
@@ -98,23 +98,17 @@ def _runs(model: nn.Module, loss: Loss, batch: Example) -> bool:
 
 def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "") -> None:
     x, y = (torch.tensor(array) for array in batch)
+    given = f"a batch of shape {tuple(x.shape)} and type {x.dtype}"
+    trainable = [p for p in model.parameters() if p.requires_grad]
     with seeded(0, _CPU):
-        try:
+        with explained(f"{context}The model fails on {given}", "choose a model that fits the data"):
             outputs = model(x)
-        except Exception as error:
-            raise InputError(
-                f"{context}The model fails on a batch of shape {tuple(x.shape)} and type {x.dtype} "
-                f"({brief(error)}): choose a model that fits the data."
-            ) from error
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        try:
+        with explained(
+            f"{context}The loss fails on the model's outputs, {shape}, and targets of shape {tuple(y.shape)}",
+            "make the model return one tensor with an output for each class or target",
+        ):
             losses = loss(outputs, y)
-        except Exception as error:
-            raise InputError(
-                f"{context}The loss fails on the model's outputs, {shape}, and targets of shape "
-                f"{tuple(y.shape)} ({brief(error)}): make the model return one tensor with an output for "
-                "each class or target."
-            ) from error
         require(
             isinstance(losses, Tensor) and losses.shape == (len(x),),
             f"{context}The loss must give one number for each example, shape ({len(x)},), "
@@ -125,15 +119,11 @@ def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "")
             "The loss does not depend on the model's trainable weights: remove detach() or no_grad() from "
             "the forward pass, or unfreeze the layers that it uses.",
         )
-        try:
-            torch.autograd.grad(
-                losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True
-            )
-        except Exception as error:
-            raise InputError(
-                f"{context}The model's gradient cannot be computed ({brief(error)}): "
-                "look for an in-place operation in its forward pass."
-            ) from error
+        with explained(
+            f"{context}The model's gradient cannot be computed",
+            "look for an in-place operation in its forward pass",
+        ):
+            torch.autograd.grad(losses.sum(), trainable, allow_unused=True)
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

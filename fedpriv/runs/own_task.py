@@ -12,7 +12,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import Examples
 from fedpriv.data.sources.in_memory import Gathered
 from fedpriv.models import tasks
-from fedpriv.models.base import brief
+from fedpriv.models.base import explained
 
 Kind = Literal["classification", "regression", "next_token"]
 _ON_LOGITS = (nn.BCEWithLogitsLoss, nn.CrossEntropyLoss)
@@ -60,13 +60,11 @@ def _output_shape(model: nn.Module, data: Gathered) -> tuple[int, ...]:
     """Tried on the rows with the extreme values, since a client with an id out of range would fail unseen."""
     for part in filter(None, (data.test, data.train)):
         x = part.x[[int(np.unravel_index(at, part.x.shape)[0]) for at in (part.x.argmin(), part.x.argmax())]]
-        try:
+        with explained(
+            f"The model fails on a batch of shape {list(x.shape)} and type {x.dtype}",
+            "make it take this data's inputs and return one tensor",
+        ):
             shape = tuple(tasks.predict(model, x, "cpu").shape)
-        except Exception as error:
-            raise InputError(
-                f"The model fails on a batch of shape {list(x.shape)} and type {x.dtype} ({brief(error)}): "
-                "make it take this data's inputs and return one tensor."
-            ) from error
         require(
             shape[:1] == (2,), f"The model returns shape {list(shape)} for 2 examples: put the batch first."
         )

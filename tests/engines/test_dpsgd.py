@@ -49,7 +49,7 @@ def test_every_engine_equals_one_backward_pass_for_each_example(name):
     data = case.clients(SIZES)
     trainers = {engine: case.trainer(DPSGD, engine=engine, proximal=0.3) for engine in ENGINES}
     loop = trainers["loop"]
-    expected = case.train(dataclasses.replace(loop, engine=OneByOne(loop.local, loop.settings)), data)
+    expected = case.train(dataclasses.replace(loop, engine=OneByOne(loop.local)), data)
     assert ("by Opacus" in loop.description) or name not in OPACUS_HANDLES
     for engine, trainer in trainers.items():
         assert trainer.description.startswith(engine)

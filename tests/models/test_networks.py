@@ -170,3 +170,15 @@ def test_only_a_recommender_with_factors_has_pairwise_terms():
 def test_bad_settings_are_refused(name, keys, message):
     with pytest.raises(InputError, match=message):
         build(name, TASKS["image"], **keys)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({"name": name} for name in ("scatter", "pretrained", "checkpoint", "custom")),
+        *({"name": name, "_target_": "torch.nn.Identity"} for name in ("mlp", "checkpoint", "unknown")),
+    ],
+)
+def test_a_model_that_imports_or_reads_anything_is_not_self_contained(values):
+    assert not model_class(values).self_contained
+    assert sorted(SELF_CONTAINED) == sorted(FITS)

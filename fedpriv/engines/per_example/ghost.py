@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fedpriv.algorithms.dpsgd import clip_factors
 from fedpriv.algorithms.minibatches import Minibatches
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.device_data import to_device
@@ -114,18 +113,12 @@ class _Layer:
 
 class BlockGradients:
     def __init__(
-        self,
-        local: LocalModel,
-        trace: ModelTrace,
-        settings: LocalTraining,
-        *,
-        layerwise: bool,
-        recover: bool = True,
+        self, local: LocalModel, trace: ModelTrace, *, layerwise: bool, recover: bool = True
     ) -> None:
         """Without `recover`, one example's error stops the block."""
         self._local = local
-        self._stack = Stack(local, settings, fast=layerwise)
-        self._plain = OneByOne(local, settings) if recover else None
+        self._stack = Stack(local, fast=layerwise)
+        self._plain = OneByOne(local) if recover else None
         self._kinds = [use.kind if layerwise else "other" for use in trace.uses]
         self._limits = costs.MemoryLimits.of(trace, local.device)
         self._example_floats, patches = trace.activations, 0.0

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fedpriv.algorithms.dpsgd import clip_factors
 from fedpriv.algorithms.minibatches import Minibatches
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.device_data import to_device
@@ -22,9 +21,8 @@ _GRADIENT_FLOATS = 2**24
 class OneByOne:
     """A backward pass for each example. It is the definition of the clipped sum, and holds for any model."""
 
-    def __init__(self, local: LocalModel, settings: LocalTraining) -> None:
+    def __init__(self, local: LocalModel) -> None:
         self._local = local
-        self._settings = settings
 
     def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
         return dense_blocks(len(sizes), self._local.layout.dimension)
@@ -70,16 +68,16 @@ class OneByOne:
         local = self._local
         x, y = local.inputs(block, rows), local.targets(block, rows)
         with local.seeded(int(keys[0]) % 2**32):
-            return local.losses(x, y, to_device(keys, local.device), self._settings).sum()
+            return local.losses(x, y, to_device(keys, local.device)).sum()
 
 
 class OpacusHooks(OneByOne):
     """Opacus's per-example gradients. A minibatch that raises is redone one example at a time."""
 
-    def __init__(self, local: LocalModel, settings: LocalTraining, *, recover: bool = True) -> None:
+    def __init__(self, local: LocalModel, *, recover: bool = True) -> None:
         # The hooks stay on the model, so they get a copy of their own.
-        super().__init__(LocalModel(local.module, local.loss, local.device), settings)
-        self._plain = OneByOne(local, settings) if recover else None
+        super().__init__(LocalModel(local.module, local.loss, local.device, local.precision))
+        self._plain = OneByOne(local) if recover else None
         for module in self._local.module.modules():
             if getattr(module, "inplace", False) is True:
                 setattr(module, "inplace", False)  # noqa: B010 - backward hooks forbid in-place activations

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.data.base import ClientBlock
 from fedpriv.engines.local import LocalModel
 
@@ -50,10 +49,10 @@ class Backbone:
 
         return torch.vmap(one)(x.unsqueeze(1)).squeeze(1)
 
-    def block_features(self, local: LocalModel, block: ClientBlock, settings: LocalTraining) -> Tensor:
+    def block_features(self, local: LocalModel, block: ClientBlock) -> Tensor:
         """The features of `block.rows`, in their order."""
         most = max(16, _CHUNK_FLOATS // block.x[0].size) * (1 if local.device.type == "cpu" else 16)
-        with local.autocast(settings):
+        with local.autocast():
             chunks = np.split(block.rows, range(most, len(block.rows), most))
             return torch.cat([self.features(local.inputs(block, rows)) for rows in chunks])
 

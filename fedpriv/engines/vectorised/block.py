@@ -65,7 +65,7 @@ class BlockTrainer:
         self._settings = settings
         self._factor = factor
         self._loop = LoopTrainer(local, settings) if recover else None
-        self._stack = Stack(local, settings, fast=analysis.layerwise)
+        self._stack = Stack(local, fast=analysis.layerwise)
         self._limits = costs.MemoryLimits.of(analysis.trace, local.device)
         self.linear = LinearStep.of(settings.algorithm)
         # A tapped weight has no gradient of its own, so it can only take a linear step.
@@ -150,7 +150,7 @@ class BlockTrainer:
         with quiet_vmap(), contextlib.ExitStack() as context:
             features = None
             if backbone and plan.steps:
-                features = backbone.block_features(local, block, settings)
+                features = backbone.block_features(local, block)
                 context.enter_context(backbone.skipped())
             for step in plan.steps:
                 if features is None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.vectorised.levels import VmapLevels
 from fedpriv.engines.vectorised.rules import FastRules, SafeRules, Tap, Tape
@@ -27,13 +26,12 @@ class Pass:
 
 
 class Stack:
-    def __init__(self, local: LocalModel, settings: LocalTraining, *, fast: bool) -> None:
+    def __init__(self, local: LocalModel, *, fast: bool) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in local.module.modules()):
             raise NotImplementedError("TorchScript hides its layers from the rules that keep clients apart")
         if local.device.type == "cpu":
             _keep_freed_memory()
         self._local = local
-        self._settings = settings
         self._rules = FastRules if fast else SafeRules
         index = {id(parameter): at for at, parameter in enumerate(local.parameters)}
         # Where the modules look their weights up. A tied weight has several slots.
@@ -91,7 +89,7 @@ class Stack:
                 if index in own:
                     parameters[name] = own[index]
             with self._rules(keys, levels, tape):
-                return local.loss(local.outputs(x, self._settings), y)
+                return local.loss(local.outputs(x), y)
 
         def client(*tensors: Tensor) -> Tensor:
             levels = VmapLevels().entered(clients)
