@@ -18,6 +18,7 @@ from fedpriv.config.compose import as_override, compose, flattened, groups, key_
 from fedpriv.config.launch import settings_for, with_defaults
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.vectors import Layout
+from fedpriv.data.base import RULES
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.inference.stored import StoredRun
 from fedpriv.inference.trained import TrainedModel
@@ -91,7 +92,7 @@ def run(
     model, scores = _copied(model), given_metrics(metrics)
     own_loss = None if loss is None else per_example(loss)
     values, destination = _launch(settings, output, resume)
-    spec, gathered = find_task(model, gather(clients, test), loss, task)
+    spec, gathered = find_task(model, gather(clients, test, values.get("rules", RULES)), loss, task)
 
     source = {"name": "python", "task": spec.kind, "loss": _name(loss), "frozen": _frozen_digest(model)}
     if destination.resume:

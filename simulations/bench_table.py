@@ -16,7 +16,7 @@ from pyarrow import csv
 
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data.base import DataRequest
-from fedpriv.data.partitions import Auto
+from fedpriv.data.partitions import NaturalOrDirichlet
 from fedpriv.data.sources.table import Table
 
 SIZES = (100_000, 1_000_000)
@@ -38,7 +38,7 @@ def measure(path: Path) -> tuple[float, float]:
     """CPU seconds, and the peak resident megabytes of the whole process."""
     start = time.process_time()
     Table(str(path), label="label", user="user").load(
-        DataRequest(None, Auto(), None, PublicStream.from_seed(0))
+        DataRequest(None, NaturalOrDirichlet(), None, PublicStream.from_seed(0))
     )
     return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 

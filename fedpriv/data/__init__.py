@@ -1,4 +1,4 @@
-"""Data sources, and the partitions that deal their examples out to clients."""
+"""Data sources, and the partitions that divide their examples among clients."""
 
 from fedpriv.core.components import Registry
 from fedpriv.data.base import Partition, Source
@@ -11,7 +11,7 @@ SOURCES: Registry[Source] = Registry(
         "synthetic": "fedpriv.data.sources.synthetic:Synthetic",
         "table": "fedpriv.data.sources.table:Table",
         "leaf": "fedpriv.data.sources.leaf:Leaf",
-        "text": "fedpriv.data.sources.text:Text",
+        "text": "fedpriv.data.sources.text:TextFiles",
         "images": "fedpriv.data.sources.images:Images",
         "npz": "fedpriv.data.sources.npz:Npz",
         "hub": "fedpriv.data.sources.hub:Hub",
@@ -22,7 +22,7 @@ SOURCES: Registry[Source] = Registry(
 PARTITIONS: Registry[Partition] = Registry(
     "partition",
     {
-        "auto": "fedpriv.data.partitions:Auto",
+        "auto": "fedpriv.data.partitions:NaturalOrDirichlet",
         "dirichlet": "fedpriv.data.partitions:Dirichlet",
         "shards": "fedpriv.data.partitions:Shards",
         "quantity": "fedpriv.data.partitions:Quantity",

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -156,3 +156,11 @@ class Source(Protocol):
         A device reads its own data this way, and a trained model its new rows (`labelled=False`: `y` is empty).
         Nothing is inferred from these rows.
         """
+
+
+@runtime_checkable
+class ImageSource(Protocol):
+    """A `Source` that may hold images."""
+
+    def pixel_scale(self) -> tuple[float, float] | None:
+        """The mean and standard deviation, of pixels from 0 to 1, by which it standardises them."""

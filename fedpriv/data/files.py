@@ -4,6 +4,7 @@ import codecs
 import gzip
 import importlib
 import zlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 
@@ -13,6 +14,7 @@ MIB = 2**20
 MOST_ARRAY_BYTES = 4096 * MIB
 """Of a source's prepared inputs and targets, which are held in memory."""
 _GZIP_MAGIC = b"\x1f\x8b"
+CHARSETS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -69,30 +71,47 @@ def plain_name(file: Path) -> Path:
     return Path(file.stem if file.suffix.lower() == ".gz" else file.name)
 
 
+def read_bytes(file: Path, check: Callable[[int, int], None]) -> bytes:
+    """A file's content, unpacked if it is gzipped. `check(packed, unpacked)` sees the sizes as they grow."""
+    try:
+        check(size := file.stat().st_size, size)
+        with file.open("rb") as raw:
+            if raw.peek(2)[:2] != _GZIP_MAGIC:
+                return raw.read()
+            pieces, unpacked = [], 0
+            with gzip.open(raw) as stream:
+                while piece := stream.read(4 * MIB):
+                    check(raw.tell(), unpacked := unpacked + len(piece))
+                    pieces.append(piece)
+            return b"".join(pieces)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(
+            f"{file} cannot be read: it is a damaged or incomplete gzip file. Copy it again."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{file} cannot be read ({error.strerror}): check the path and its owner.") from None
+
+
+def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None = None) -> tuple[str, str]:
+    """The text and its character set, or `UnicodeError`. Only a byte-order mark overrides `charset`."""
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=among)["encoding"]
+    if not (charset := found if found in ("UTF-8-SIG", "UTF-16", "UTF-32") else charset or found):
+        raise UnicodeError
+    return data.decode(charset).removeprefix("\ufeff"), codecs.lookup(charset).name
+
+
 def read_text(file: Path, most_bytes: int) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252; gzipped or not. Lines end in `\\n`."""
+    """A text file, gzipped or not, with its lines ending in `\\n`."""
     too_large = f"{file} is past the limit of {most_bytes // MIB:,} MiB, unpacked: use a part of it."
     try:
-        require(file.stat().st_size <= most_bytes, too_large)
-        with file.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
-            content = bytearray()
-            while len(content) <= most_bytes and (piece := stream.read(MIB)):
-                content += piece
-    except (OSError, EOFError, zlib.error) as error:
+        text = decode(read_bytes(file, lambda _, size: require(size <= most_bytes, too_large)))[0]
+    except UnicodeError:
         raise InputError(
-            f"{file} cannot be read ({error}): check that it is a whole, readable file."
+            f"{file} is not text in a known encoding: save it as UTF-8, or leave it out."
         ) from None
-    require(len(content) <= most_bytes, too_large)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{file} is not text in a known encoding: save it as UTF-8, or leave it out.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_size(size: int) -> None:

@@ -1,10 +1,10 @@
-"""Ways to deal pooled examples out to clients. Each gives every example to exactly one client."""
+"""Partitions of pooled examples into clients. Each gives every example to exactly one client."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedpriv.core.checks import between, positive
+from fedpriv.core.bounds import Count, Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream
 
@@ -16,10 +16,7 @@ class Dirichlet:
     Sizes are uneven, and a client may be left empty.
     """
 
-    alpha: float = 0.5
-
-    def __post_init__(self) -> None:
-        positive("partition.alpha", self.alpha)
+    alpha: Positive = 0.5
 
     def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
         _check_enough(labels, population)
@@ -34,12 +31,9 @@ class Dirichlet:
 
 @dataclass(frozen=True)
 class Shards:
-    """Label shards (McMahan et al. 2017): sort by label, cut into equal shards, and deal those at random."""
+    """Label shards (McMahan et al. 2017): sort by label, cut into equal shards, and assign those at random."""
 
-    shards_per_client: int = 2
-
-    def __post_init__(self) -> None:
-        between("partition.shards_per_client", self.shards_per_client, 1)
+    shards_per_client: Count = 2
 
     def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
         _check_enough(labels, population)
@@ -60,10 +54,7 @@ class Shards:
 class Quantity:
     """Quantity skew: one example each, and the rest in Dirichlet(alpha) shares whatever their labels."""
 
-    alpha: float = 0.5
-
-    def __post_init__(self) -> None:
-        positive("partition.alpha", self.alpha)
+    alpha: Positive = 0.5
 
     def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
         _check_enough(labels, population)
@@ -93,7 +84,7 @@ class Natural:
 
 
 @dataclass(frozen=True)
-class Auto(Dirichlet):
+class NaturalOrDirichlet(Dirichlet):
     """`Natural` where the data has users, and `Dirichlet` where it has none."""
 
 

@@ -6,12 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fedpriv.core.checks import between, fraction
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, DataRequest, Examples, FederatedData, Partition
-from fedpriv.data.partitions import Auto, Natural
+from fedpriv.data.partitions import Natural, NaturalOrDirichlet
 
 DEFAULT_POPULATION = 1000
 _REGRESSION_BINS = 10
@@ -49,17 +48,9 @@ def federate(
     """
     require(len(examples.y) > 0, "The data holds no examples: check data.path and what was dropped from it.")
     require(test is None or len(test.y) > 0, "The test set holds no examples: check its path.")
-    between("client", request.population, 1)
-    fraction("data.test_fraction", test_fraction, zero=True)
-    fraction("validation", request.validation)
-
-    rows, scored = np.arange(len(examples.y)), None
-    for purpose, share in (
-        ("test", test_fraction if test is None else 0),
-        ("validation", request.validation),
-    ):
-        if share:
-            rows, scored = _split(rows, examples.owners, share, hold_out, request.stream.child(purpose))
+    rows, scored = split_rows(
+        len(examples.y), examples.owners, test_fraction if test is None else 0, hold_out, request
+    )
     held_out = test if scored is None else _take(examples, scored)
     training_owners = None if examples.owners is None else examples.owners[rows]
 
@@ -87,9 +78,20 @@ def federate(
     return FederatedData(clients, held_out, task, lines, tuple(statement), schema)
 
 
+def split_rows(
+    count: int, owners: np.ndarray | None, test_fraction: float, hold_out: HoldOut, request: DataRequest
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows that train, and those that are scored: the validation share if there is one, else the test's."""
+    rows, scored = np.arange(count), None
+    for purpose, share in (("test", test_fraction), ("validation", request.validation)):
+        if share:
+            rows, scored = _split(rows, owners, share, hold_out, request.stream.child(purpose))
+    return rows, scored
+
+
 def keeps_users(partition: Partition) -> bool:
     """Whether data with users of its own keeps them as its clients."""
-    return isinstance(partition, Auto | Natural)
+    return isinstance(partition, NaturalOrDirichlet | Natural)
 
 
 def _take(examples: Examples, rows: np.ndarray) -> Examples:
@@ -166,7 +168,7 @@ def _labels(y: np.ndarray, task: TaskSpec) -> np.ndarray:
 
 
 def _name(partition: Partition) -> str:
-    return "dirichlet" if isinstance(partition, Auto) else type(partition).__name__.lower()
+    return "dirichlet" if isinstance(partition, NaturalOrDirichlet) else type(partition).__name__.lower()
 
 
 def _what_was_read(examples: Examples, task: TaskSpec) -> str:

@@ -1,25 +1,35 @@
-"""Decides which rows belong to the same person.
+"""The one rule for which records belong to the same user, whatever their source.
 
 Splitting one person in two would halve their protection, while merging two people weakens nobody's. So
-spellings that can only be one id are merged, and a row with no id belongs to no user.
+spellings that can only be one id are merged, and a record with no id belongs to no user.
 """
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.grid import matches
-from fedpriv.data.tabular.layout import TOTAL
-from fedpriv.data.tabular.words import MISSING, NO_NUMBER, counted, fold, plain_number, shown
+from fedpriv.data.tabular.words import (
+    MISSING,
+    NO_NUMBER,
+    TOTAL,
+    compact_key,
+    counted,
+    fold,
+    plain_number,
+    shown,
+)
 
+UserRule = Callable[[list[str]], list[str]]
+"""Gives each spelling of an id the key of its user, or "" where it names nobody."""
+
+_NOBODY = frozenset({*MISSING, *NO_NUMBER})
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)([.,]0{1,2})?")
 _WHOLE_OR_THOUSANDS = re.compile(r"\d+[.,]000")
-_EXPONENT = r"\d(?:[.,]\d+)?[eE]\+\d\d"
+_EXPONENT = re.compile(r"(\d(?:[.,]\d+)?)e\+(\d\d)")
 _ROUNDED_FROM = 11
 """Spreadsheets write numbers of 12 digits or more with an exponent, and save only the digits shown."""
 
@@ -27,37 +37,46 @@ _ROUNDED_FROM = 11
 @dataclass(frozen=True)
 class Users:
     owners: np.ndarray
-    """For each row, an int64 index into `ids`, or −1 where it has no id."""
+    """For each record, an int64 index into `ids`, or −1 where it has no id."""
     ids: list[str]
     """Sorted, so that a user's number depends on neither the order nor the spelling of the rows."""
     notes: tuple[str, ...]
 
 
-def find_users(cells: Cells, name: str, missing: Collection[str] = ()) -> Users:
-    """The users in the column `name`. `missing` are further markers that mean "no id"."""
-    column = cells.columns[name]
-    spellings: list[str] = column.values.to_pylist()
-    _refuse_rounded(cells, name, spellings)
-    keys = user_keys(spellings)
-    absent = {*MISSING, *NO_NUMBER, *user_keys(list(missing))}
-    ids = sorted(key for key in set(keys) - absent if not TOTAL.fullmatch(key))
+def user_keys(spellings: list[str]) -> list[str]:
+    """One key for each person: `Ann Lee`, `ANNLEE`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03."""
+    return without_spaces(without_number_formats(spellings))
+
+
+def find_users(spellings: list[str], codes: np.ndarray, rule: UserRule = user_keys) -> Users:
+    """The users of records whose ids are `spellings[codes]`."""
+    keys = rule(spellings)
+    ids = sorted(set(keys) - {""})
     number = {key: index for index, key in enumerate(ids)}
-    owner = np.array([number.get(key, -1) for key in keys], dtype=np.int64)
     notes = []
-    known = [(key, text) for key, text in zip(keys, spellings, strict=True) if key in number]
-    if merged := _collisions(known):
+    if merged := _collisions([(key, text) for key, text in zip(keys, spellings, strict=True) if key]):
         notes.append(f"Merged {counted(len(merged), 'other spelling')} of user ids, such as {merged[0]}.")
     if alike := _collisions([(_outline(key), key) for key in ids]):
         notes.append(
-            f"Check column {name}: ids that differ only in punctuation, accents or zeros count as separate "
+            "Check the user ids: those that differ only in punctuation, accents or zeros count as separate "
             f"users ({len(alike):,}, such as {alike[0]}). If they are one person, write them alike."
         )
-    return Users(owner[column.codes], ids, tuple(notes))
+    return Users(np.array([number.get(key, -1) for key in keys], np.int64)[codes], ids, tuple(notes))
 
 
-def user_keys(spellings: list[str]) -> list[str]:
-    """One key for each person: `Ann `, `ANN`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03."""
+def without_spaces(spellings: list[str]) -> list[str]:
+    return ["" if key in _NOBODY else key for key in map(compact_key, spellings)]
+
+
+def without_number_formats(spellings: list[str]) -> list[str]:
+    """Refuses ids that a spreadsheet rounded, and those that could be either of two others."""
     folded = [fold(text) for text in spellings]
+    for number in filter(None, map(_EXPONENT.fullmatch, folded)):
+        if int(number[2]) >= max(_ROUNDED_FROM, sum(map(str.isdigit, number[1]))):
+            raise InputError(
+                f"The user id {number[0].upper()} was rounded as a number, so people cannot be told apart: "
+                "export the data again with the ids as text."
+            )
     grouped = [found for text in folded if not text.isdigit() and (found := _GROUPED.fullmatch(text))]
     thousands_marks = {found[2] for found in grouped if not _WHOLE_OR_THOUSANDS.fullmatch(found[0])}
     plain = {plain_number(text) for text in folded if text.isdigit()} if grouped else set()
@@ -72,20 +91,8 @@ def user_keys(spellings: list[str]) -> list[str]:
             )
         if found[2] in thousands_marks or digits in plain:
             ungrouped[found[0]] = digits
-    return [ungrouped.get(text) or plain_number(text) for text in folded]
-
-
-def _refuse_rounded(cells: Cells, name: str, spellings: list[str]) -> None:
-    rounded = matches(cells.columns[name].values, _EXPONENT)
-    for index in np.flatnonzero(rounded):
-        mantissa, exponent = spellings[index].lower().split("e")
-        rounded[index] = int(exponent) >= max(_ROUNDED_FROM, sum(map(str.isdigit, mantissa)))
-    if rounded.any():
-        raise InputError(
-            f"{cells.first(name, rounded)} is a user id that was rounded as a number, "
-            "so people cannot be told "
-            "apart: export the table again with that column as text."
-        )
+    keys = (ungrouped.get(text) or plain_number(text) for text in folded)
+    return ["" if key in _NOBODY or TOTAL.fullmatch(key) else key for key in keys]
 
 
 def _outline(key: str) -> str:

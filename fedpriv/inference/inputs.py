@@ -9,21 +9,18 @@ import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data import SOURCES
+from fedpriv.data.base import ImageSource
 from fedpriv.data.files import existing, files_under, plain_name
-from fedpriv.data.preprocessing.records import Records, encode
-from fedpriv.data.preprocessing.rows import encode_rows
-from fedpriv.data.preprocessing.schemas import Schema
-from fedpriv.data.sources import fashion
+from fedpriv.data.preprocessing.encode import encode_locally
+from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.data.sources.images import image_files
 from fedpriv.data.sources.in_memory import as_array
 from fedpriv.data.sources.npz import channels_first
-from fedpriv.data.sources.table import Table
 from fedpriv.inference.stored import StoredRun
 from fedpriv.runs.folder import SCHEMA
 
-_PREPARED = ("python", "synthetic")
-"""Sources with no preprocessing."""
 _KEPT = {
     "text": ("format", "text", "label", "user", "names", "separator"),
     "npz": ("features",),
@@ -46,9 +43,11 @@ class Inputs:
 
 
 def from_python(run: StoredRun, rows: Any) -> np.ndarray:
-    if run.settings.name("data") == "table":
-        return encode_rows(_stored_schema(run), rows)
     schema = _schema(run)
+    if schema is not None and schema.features:
+        from fedpriv.data.preprocessing.table_records import python_records
+
+        return _encoded(run, schema, python_records(rows, schema))
     if schema is not None and schema.tokens:
         texts = [] if isinstance(rows, Mapping) or not hasattr(rows, "__iter__") else list(rows)
         require(
@@ -64,7 +63,7 @@ def from_python(run: StoredRun, rows: Any) -> np.ndarray:
 def from_file(run: StoredRun, path: Path, options: Mapping[str, Any], keep: str | None = None) -> Inputs:
     """`options` are `data.` keys, without that prefix. `keep` is a column of a table to pass through."""
     path, trained_on = existing("DATA", str(path)), run.settings.values["data"]
-    schema = None if trained_on["name"] == "table" else _schema(run)
+    schema = _schema(run)
     name = _reader(run, schema, path)
     for key in options:
         known = ", ".join(f"data.{key}" for key in _READING.get(name, ())) or "no setting"
@@ -76,10 +75,12 @@ def from_file(run: StoredRun, path: Path, options: Mapping[str, Any], keep: str 
     if name == "text" and "text" in trained_on:
         kept["text"] = trained_on["text"]
     source = SOURCES.build({**kept, **options, "name": name, "path": str(path)})
-    if isinstance(source, Table):
-        from fedpriv.data.sources.table_loading import read_new
+    if schema is not None and schema.features:
+        from fedpriv.data.sources.table import Table
 
-        return Inputs(*read_new(source, _stored_schema(run), keep))
+        assert isinstance(source, Table)
+        rows, origins = source.new_rows(schema, keep)
+        return Inputs(_encoded(run, schema, rows), origins)
     require(keep is None, "--keep copies a column of a table, and this run did not train on one: remove it.")
     assert isinstance(source, FileSource)
     records = (
@@ -114,27 +115,26 @@ def _alike(path: Path, trained_on: Path) -> bool:
     return not suffix or path.is_dir() or plain_name(path).suffix.lower() == suffix
 
 
-def _stored_schema(run: StoredRun) -> dict[str, Any]:
-    require(
-        run.schema is not None,
-        f"{run.folder} has no {SCHEMA}, so new rows cannot be prepared as the training data was: restore it.",
-    )
-    return run.schema or {}
-
-
 def _schema(run: StoredRun) -> Schema | None:
-    source, task = run.settings.name("data"), run.task
-    if source in _PREPARED:
+    """`None` for a source with no preprocessing."""
+    name, source = run.settings.name("data"), run.settings.data
+    if isinstance(source, FileSource):
+        require(
+            run.schema is not None,
+            f"{run.folder} has no {SCHEMA}, so new rows cannot be prepared as the training data was: restore it.",
+        )
+        return parse_schema(run.schema, name)
+    if not isinstance(source, ImageSource) or not (scale := source.pixel_scale()):
         return None
-    if source.startswith("fashion_"):
-        mean, std = 255 * fashion.MEAN, 255 * fashion.STD
-        return Schema("classification", task.input_shape, task.class_names, mean=(mean,), std=(std,))
-    return Schema.from_json(_stored_schema(run), source)
+    task = {"task": run.task.kind, "input_shape": run.task.input_shape, "classes": run.task.class_names}
+    return parse_schema(
+        {"format": FORMAT, "source": name, **task, "mean": [255 * scale[0]], "std": [255 * scale[1]]}, name
+    )
 
 
 def _encoded(run: StoredRun, schema: Schema | None, records: Records) -> np.ndarray:
     if schema is not None:
-        return encode(records, schema, labelled=False).x
+        return encode_locally(records, schema, labelled=False).x
     x, shape = as_array(records.inputs, "The input"), run.task.input_shape
     require(
         x.ndim > 0 and x.shape[1:] == shape,

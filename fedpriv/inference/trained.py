@@ -66,7 +66,7 @@ class TrainedModel:
 def predictions(run: StoredRun, module: nn.Module, x: np.ndarray) -> Iterator[np.ndarray]:
     """For one chunk of rows after another: the classes' probabilities, or targets in the label's own unit."""
     device = next(module.parameters()).device
-    label = (run.schema or {}).get("label", {}) if run.settings.name("data") == "table" else {}
+    label = (run.schema or {}).get("label", {})
     size = min(_CHUNK, tasks.most_rows(run.task))
     for start in range(0, max(len(x), 1), size):
         rows = x[start : start + size]

@@ -3,9 +3,7 @@
 import dataclasses
 
 from fedpriv.core.errors import require
-from fedpriv.data.base import DataRequest, FederatedData
-from fedpriv.data.preprocessing.schemas import Schema
-from fedpriv.data.sources import fashion, images
+from fedpriv.data.base import DataRequest, FederatedData, ImageSource
 from fedpriv.models.base import FromFiles, is_text
 from fedpriv.planning.settings import Settings
 
@@ -18,7 +16,8 @@ _NOT_COVERED = (
 def pinned(settings: Settings) -> Settings:
     if isinstance(settings.model, FromFiles):
         settings = settings.changed({f"model.{key}": value for key, value in settings.model.pinned().items()})
-    if settings.name("model") in ("pretrained", "scatter") and (scale := _pixel_scale(settings)):
+    scaled = hasattr(settings.model, "pixel_mean") and settings.data
+    if isinstance(scaled, ImageSource) and (scale := scaled.pixel_scale()):
         return settings.filled({"model.pixel_mean": scale[0], "model.pixel_std": scale[1]})
     return settings
 
@@ -51,19 +50,3 @@ def require_own_tokens(settings: Settings, data: FederatedData) -> None:
 def caveats(settings: Settings, data: FederatedData) -> tuple[str, ...]:
     needed = settings.name("model") in ("pretrained", "checkpoint") and _NOT_COVERED not in data.caveats
     return (*data.caveats, _NOT_COVERED) if needed else data.caveats
-
-
-def _pixel_scale(settings: Settings) -> tuple[float, float] | None:
-    """The mean and standard deviation, of pixels from 0 to 1, by which the source standardises its images."""
-    data, source = settings.values["data"], settings.name("data")
-    if source in ("fashion_mini", "fashion_mnist"):
-        return fashion.MEAN, fashion.STD
-    if source not in ("images", "hub"):
-        return None
-    if data.get("schema"):
-        schema = Schema.from_file(data["schema"], source)
-        return (schema.mean[0] / 255, schema.std[0] / 255) if len(schema.mean) == 1 else None
-    _ = settings.data  # checks the two numbers
-    if data["mean"] is None:
-        return images.PIXEL_MEAN / 255, images.PIXEL_STD / 255
-    return data["mean"] / 255, data["std"] / 255

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data import PARTITIONS
-from fedpriv.data.partitions import Auto, Dirichlet, Iid, Natural, Quantity, Shards
+from fedpriv.data.partitions import Dirichlet, Iid, Natural, NaturalOrDirichlet, Quantity, Shards
 
 STREAM = PublicStream.from_seed(0)
 LABELS = np.arange(6000) % 10
-EVERY = [Auto(), Dirichlet(1e-6), Dirichlet(1e12), Shards(1), Quantity(), Iid()]
+EVERY = [NaturalOrDirichlet(), Dirichlet(1e-6), Dirichlet(1e12), Shards(1), Quantity(), Iid()]
 
 
 def label_counts(partition, population=100):

@@ -6,7 +6,7 @@ import pytest
 
 from fedpriv.config.compose import compose
 from fedpriv.planning.settings import Settings
-from tests.data.sources import real
+from tests.data.helpers import real
 
 FOLDER = Path(__file__).parents[2] / "simulations" / "examples"
 

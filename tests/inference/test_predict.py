@@ -12,7 +12,7 @@ from PIL import Image
 import fedpriv
 from fedpriv.cli import main
 from fedpriv.data.sources.fashion import MEAN, STD, FashionMini
-from tests.data.sources import write
+from tests.data.helpers import write
 
 
 def predict(capsys, *arguments):

@@ -1,7 +1,7 @@
 import json
 
 from fedpriv.cli import main
-from tests.data.sources import real
+from tests.data.helpers import real
 
 
 def test_the_health_panel_beats_the_majority_class_with_no_other_setting(tmp_path):

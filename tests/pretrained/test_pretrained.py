@@ -104,17 +104,17 @@ def test_the_adapter_gives_the_same_outputs_in_plain_peft(files, tmp_path, kind)
 
 def test_text_is_cut_into_the_tokenizers_ids(files):
     marked, plain = ((files / kind / "tokenizer.json").read_text() for kind in ("encoder", "language"))
-    assert subwords.Encoder(marked, 4).beginnings(["the film was good", "zzz"]).tolist() == [
+    assert subwords.SubwordEncoder(marked, 4).beginnings(["the film was good", "zzz"]).tolist() == [
         [3, 9, 10, 4],
         [3, 1, 4, 0],
     ]
-    x, y, origins = subwords.Encoder(plain, 2).windows(["good", "the film was good"])
+    x, y, origins = subwords.SubwordEncoder(plain, 2).windows(["good", "the film was good"])
     assert (x.tolist(), y.tolist(), origins.tolist()) == (
         [[9, 10], [11, 0]],
         [[10, 11], [5, NO_TARGET]],
         [1, 1],
     )
-    assert subwords.Encoder(plain, 2).prompts(["the film was"]).tolist() == [[10, 11]]
+    assert subwords.SubwordEncoder(plain, 2).prompts(["the film was"]).tolist() == [[10, 11]]
     assert subwords.spellings(plain)[9] == "the"
 
 

@@ -1,120 +1,105 @@
-"""Applies a schema to rows. A row's result depends on that row and the schema, and on nothing else."""
+"""Step three of three: applies a schema. A record's example depends on that record and the schema alone."""
 
-from collections.abc import Sequence
+import logging
+import math
 
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.preprocessing.table_schema import Category, Label, Measure, Schema
-from fedpriv.data.tabular import limits
-from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.cleaning import absent, measurements
-from fedpriv.data.tabular.grid import Column
-from fedpriv.data.tabular.words import category_key, counted, listed
+from fedpriv.data.base import Examples
+from fedpriv.data.files import check_size
+from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.preprocessing.subwords import SubwordEncoder
+from fedpriv.data.preprocessing.tokens import VocabularyEncoder
+from fedpriv.data.tabular.words import category_key, compact_key, listed
 
 
-def encode_features(cells: Cells, schema: Schema) -> tuple[np.ndarray, list[str]]:
-    """float32 [n, width], or int64 [n, columns] under `encoding: ids`; and notes on what did not fit."""
-    ids = schema.encoding == "ids"
-    if not ids:
-        _check_size(len(cells), schema)
-    x = np.zeros((len(cells), *schema.task().input_shape), np.int64 if ids else np.float32)
-    notes: list[str] = []
-    gaps, offset = [], 0
-    for index, feature in enumerate(schema.features):
-        if isinstance(feature, Category):
-            slots = _category_slots(cells, feature, notes)
-            empty = absent(cells.columns[feature.column].values, numeric=False)
-            lacking = empty[cells.columns[feature.column].codes] & (slots < 0)
-            if not ids:
-                known = np.flatnonzero(slots >= 0)
-                x[known, offset + slots[known]] = 1
-        else:
-            numbers = measurements(cells, feature.column, feature.type)
-            lacking = np.isnan(numbers)
-            if ids:
-                slots = np.where(lacking, -1, np.searchsorted(feature.cuts(), numbers, side="right"))
-            else:
-                x[:, offset] = np.where(lacking, 0, _scaled(cells, feature, numbers, notes))
-                if feature.flag_missing:
-                    x[:, offset + 1] = lacking
-        if ids:
-            x[:, index] = offset + 1 + slots
-        if lacking.any():
-            gaps.append(f"{feature.column} ({lacking.sum():,})")
-        offset += feature.width(schema.encoding)
-    if gaps:
-        notes.append(f"Rows kept with a missing value: {listed(gaps, 30)}.")
-    return x, notes
+def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool = True) -> Examples:
+    """What did not fit the schema is added to `notes`. Unless `labelled`, `y` is empty."""
+    inputs, owners = records.inputs, records.owners
+    if schema.features:
+        from fedpriv.data.preprocessing.encode_columns import encode_features
 
-
-def has_label(cells: Cells, name: str, *, numeric: bool, classes: Sequence[str] = ()) -> np.ndarray:
-    """A mask of rows. A class that the schema lists is never taken for a missing value."""
-    column = cells.columns[name]
-    lacking = absent(column.values, numeric=numeric)
-    keys = {category_key(text) for text in classes}
-    for index in np.flatnonzero(lacking):
-        lacking[index] = category_key(column.values[index].as_py()) not in keys
-    return np.asarray(~lacking[column.codes])
-
-
-def encode_labels(cells: Cells, label: Label) -> np.ndarray:
-    """int64 classes [n], or float32 targets [n, 1], for rows that all have a label."""
-    if label.classes is None:
-        numbers = measurements(cells, label.column)
-        if label.threshold is not None:
-            return (numbers >= label.threshold).astype(np.int64)
-        scaled = (numbers - label.center) / (label.scale or 1.0)
-        require(
-            bool(np.all(np.abs(scaled) < np.finfo(np.float32).max)),
-            f"Column {label.column} holds a number too large to train on: list it in data.missing.",
+        x = encode_features(inputs, schema, notes)
+    elif isinstance(inputs, np.ndarray):
+        require(not schema.tokens, "The schema is for text, and this data is numbers: check data.schema.")
+        x = _scaled(inputs, schema)
+    elif schema.tokens is None:
+        raise InputError("The schema is for numbers, and this data is text: check data.schema.")
+    else:
+        encoder = (
+            SubwordEncoder(schema.tokenizer, schema.input_shape[0])
+            if schema.tokens == "subword"
+            else VocabularyEncoder(schema.vocabulary, schema.tokens, schema.input_shape[0])
         )
-        return scaled.astype(np.float32)[:, None]
-    column = cells.columns[label.column]
-    classes = _look_up(column, label.classes)
-    if (classes < 0).any():
-        raise InputError(
-            f"{cells.first(label.column, classes < 0)} is not one of the classes ({listed(label.classes)}): "
-            "correct it, list it in data.missing, or add it to the schema."
-        )
-    return np.asarray(classes[column.codes])
-
-
-def _look_up(column: Column, choices: Sequence[str]) -> np.ndarray:
-    numbers = {category_key(text): index for index, text in enumerate(choices)}
-    return np.array([numbers.get(category_key(text), -1) for text in column.values.to_pylist()], np.int64)
-
-
-def _category_slots(cells: Cells, feature: Category, notes: list[str]) -> np.ndarray:
-    column = cells.columns[feature.column]
-    slots = _look_up(column, feature.categories)
-    unknown = (slots < 0) & ~absent(column.values, numeric=False)
-    if unknown.any():
-        notes.append(
-            f"{cells.first(feature.column, unknown)} is not a known category, and counts as missing "
-            f"({counted(column.counts()[unknown].sum(), 'such row')})."
-        )
-    return np.asarray(slots[column.codes])
-
-
-def _scaled(cells: Cells, feature: Measure, numbers: np.ndarray, notes: list[str]) -> np.ndarray:
-    low, high, center, scale = feature.scaling()
-    outside = np.count_nonzero((numbers < low) | (numbers > high))
-    if outside > 0.05 * len(numbers):
-        notes.append(
-            f"Check column {feature.column} of {cells.files[0]}: "
-            f"{counted(int(outside), 'value')} fell outside "
-            f"{feature.min} to {feature.max}, and were moved to the nearer end."
-        )
-    return np.asarray((np.clip(numbers, low, high) - center) / scale)
-
-
-def _check_size(rows: int, schema: Schema) -> None:
-    widest = max(schema.features, key=lambda feature: feature.width("onehot"))
-    require(
-        schema.width <= limits.FEATURES and 4 * rows * schema.width <= limits.FEATURE_BYTES,
-        f"{rows:,} rows of {schema.width:,} features pass the limits of {limits.FEATURES:,} features and "
-        f"{limits.FEATURE_BYTES / 1e9:g} GB. "
-        f"Column {widest.column} makes {widest.width('onehot'):,} of them: "
-        "use data.encoding=ids, or leave columns out with data.exclude.",
+        if schema.task == "next_token" and labelled:
+            x, y, origins = encoder.windows(inputs)
+            return Examples(x, y, None if owners is None else owners[origins])
+        x = encoder.prompts(inputs) if schema.task == "next_token" else encoder.beginnings(inputs)
+    y = (
+        _targets(records, schema)
+        if labelled
+        else np.empty(0, np.float32 if schema.task == "regression" else np.int64)
     )
+    return Examples(x, y, owners, schema.unit)
+
+
+def encode_locally(records: Records, schema: Schema, *, labelled: bool) -> Examples:
+    """For a device or a prediction. Notes quote private cells, so they stay in this machine's log."""
+    notes = list(records.notes) if schema.features else []
+    examples = encode(records, schema, notes, labelled=labelled)
+    for note in notes:
+        logging.getLogger(__name__).warning(note)
+    return examples
+
+
+def _targets(records: Records, schema: Schema) -> np.ndarray:
+    require(records.has("label"), f"The task is {schema.task}, and this data has no labels: set data.label.")
+    if schema.label and schema.label.threshold is not None:
+        return (records.label_numbers()[:, 0] >= schema.label.threshold).astype(np.int64)
+    if schema.class_names:
+        return _class_numbers(records, schema)
+    center, scale = schema.unit
+    y = _float32((records.label_numbers() - center) / scale)
+    require(
+        math.prod(y.shape[1:]) == schema.targets and bool(np.isfinite(y).all()),
+        f"Regression needs {schema.targets} target(s) in each record, none too large for float32: "
+        "correct the labels.",
+    )
+    return y
+
+
+def _class_numbers(records: Records, schema: Schema) -> np.ndarray:
+    key = category_key if schema.features else compact_key
+    exact = {name: number for number, name in enumerate(schema.class_names)}
+    loose = {key(name): number for name, number in exact.items()}
+    spellings, codes = records.spelt("label")
+    y = np.array([exact.get(name, loose.get(key(name), -1)) for name in spellings], np.int64)[codes]
+    if (y < 0).any():
+        raise InputError(
+            f"{records.example('label', y < 0)} is not one of the classes ({listed(schema.class_names)}): "
+            f"correct it, {'list it in data.missing, ' * bool(schema.features)}or add it to the schema."
+        )
+    return y
+
+
+def _float32(values: np.ndarray) -> np.ndarray:
+    """A copy, with infinity for what is too large."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32, order="C")
+
+
+def _scaled(inputs: np.ndarray, schema: Schema) -> np.ndarray:
+    width = math.prod(schema.input_shape)
+    require(
+        inputs.shape[1:] in (schema.input_shape, (width,)),
+        f"The inputs have shape {list(inputs.shape[1:])}, not {list(schema.input_shape)} like the training "
+        "data or the schema: check the files and data.shape.",
+    )
+    check_size(4 * inputs.size)
+    x = _float32(inputs).reshape(len(inputs), width)
+    x -= np.array(schema.mean, np.float32)
+    x /= np.array(schema.std, np.float32)
+    require(bool(np.isfinite(x).all()), "An input is NaN, infinite or too large for float32: correct it.")
+    return x.reshape(len(inputs), *schema.input_shape)

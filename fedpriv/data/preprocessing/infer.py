@@ -1,200 +1,143 @@
-"""Works out a schema from training rows. What it finds is private data, outside the guarantee."""
+"""Step two of three: infers a schema from records. What it finds is private, and outside the guarantee."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from annotated_types import Interval
 
 from fedpriv.core.errors import require
-from fedpriv.data.preprocessing.identifiers import number_identifier, text_identifier
-from fedpriv.data.preprocessing.table_schema import BINS, Category, Feature, Label, Measure
+from fedpriv.data.preprocessing import tokens
+from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
 from fedpriv.data.tabular import limits
-from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.cleaning import absent, measurements
-from fedpriv.data.tabular.dates import date_text, read_dates
-from fedpriv.data.tabular.grid import Column, matches
-from fedpriv.data.tabular.numbers import read_numbers
-from fedpriv.data.tabular.words import category_key, listed, natural_order, shown
+from fedpriv.data.tabular.words import compact_key, natural_order
 
-_MOST_CATEGORIES = 1000
-"""Of a one-hot column that nobody asked for."""
-_FEW_VALUES = 20
-_SPREAD = 5.0
-"""A number is clipped this many standard deviations from its mean."""
-_TAIL = 0.005
-_FULL_SCALE_COLUMNS = 32
-"""Beyond this many numbers, each shrinks so that a row's norm stays level and one learning rate fits all."""
+TaskChoice = Literal["auto", "classification", "regression", "next_token"]
+TokenChoice = Literal["auto", "character", "word"]
+TextLength = Annotated[int, Interval(ge=1, le=4096)]
+VocabularySize = Annotated[int, Interval(ge=1, le=1_000_000)]
 
 
 @dataclass(frozen=True)
-class Choices:
-    """What the settings say about the columns."""
+class InferenceOptions:
+    """The settings that go into an inferred schema. A source has those that apply to it, by these names."""
 
-    encoding: str
-    categorical: Collection[str]
-    wanted: Collection[str]
-    """Named by the user, and so kept even if they look like identifiers."""
-    markers: Mapping[str, tuple[str, ...]]
+    name: str
+    task: TaskChoice = "auto"
+    threshold: float | None = None
+    encoding: str = "onehot"
+    names: Any = None
+    decimal: str | None = None
+    date_order: str | None = None
+    mean: float | None = None
+    std: float | None = None
+    tokens: TokenChoice = "auto"
+    length: int = 64
+    vocabulary_size: int = 2000
+    typed_labels: bool = False
+    """People typed them, so `Spam` and `spam` are one class."""
+    tokenizer: str | None = None
 
-
-def infer_features(
-    cells: Cells, names: Sequence[str], owners: np.ndarray | None, choices: Choices
-) -> tuple[list[Feature], list[str]]:
-    """Features in name order, so that the order of a file's columns does not matter."""
-    kinds, notes = {}, []
-    for name in sorted(names, key=natural_order):
-        kind, doubt = _classify(cells, name, owners, choices)
-        if kind is None:
-            notes.append(f"Dropped column {name}: {doubt}.")
-        elif doubt and name not in choices.wanted:
-            setting = "data.categorical" if kind == "category" else "data.columns"
-            notes.append(f"Dropped column {name}: {doubt}. {setting} keeps it.")
-        else:
-            kinds[name] = kind
-            notes += [f"Kept column {name} as asked, though it holds {doubt}."] if doubt else []
-    shrink = math.sqrt(max(1, sum(kind != "category" for kind in kinds.values()) / _FULL_SCALE_COLUMNS))
-    features: list[Feature] = []
-    for name, kind in kinds.items():
-        markers = choices.markers.get(name, ())
-        if kind == "category":
-            categories = tuple(_categories(cells.columns[name]))
-            notes += [] if name in choices.categorical else _words_among_numbers(cells, name)
-            features.append(Category(column=name, type="category", categories=categories, missing=markers))
-        else:
-            features.append(_measure(cells, name, kind, choices, shrink))
-    return features, notes
+    def __post_init__(self) -> None:
+        require((self.mean is None) == (self.std is None), "data.mean and data.std go together: set both.")
 
 
-def infer_classes(cells: Cells, name: str, markers: tuple[str, ...], *, insist: bool) -> Label:
-    """`insist`: even many different numbers are classes."""
-    column = cells.columns[name]
-    if not insist and _share(column, ~np.isnan(numbers := read_numbers(column.values))) > 0.5:
-        distinct = np.unique(numbers[~np.isnan(numbers)])
-        require(
-            len(distinct) <= 2 or (len(distinct) <= _FEW_VALUES and not np.any(distinct % 1)),
-            f"Column {name} holds {len(distinct):,} different numbers. "
-            "Set data.task=regression to predict them, "
-            "data.threshold=T to predict whether they reach T, "
-            "or data.task=classification if each is a class.",
+@dataclass(frozen=True)
+class Inferred:
+    schema: Schema
+    learnt: list[str]
+    """The parts of it that came from the records."""
+    notes: list[str]
+
+
+def infer(
+    everyone: Records, training: np.ndarray, test: Records | None, options: InferenceOptions
+) -> Inferred:
+    """Classes come from `everyone` and `test`, and all else from the records that the mask `training` keeps."""
+    shaping, learnt, notes = everyone.where(training), list[str](), list[str]()
+    if isinstance(shaping.inputs, list | np.ndarray):
+        fields = _target(everyone, test, options)
+        fields |= (_text if isinstance(shaping.inputs, list) else _array)(shaping, options, fields["task"])
+        learnt += ["label set"] * ("classes" in fields and not everyone.classes)
+        learnt += ["vocabulary"] * ("vocabulary" in fields)
+        learnt += ["inputs' mean and standard deviation"] * (
+            "mean" in fields and not _public_scale(shaping, options)
         )
-    classes = _categories(column)
-    require(len(classes) > 1, f"Column {name} holds one class only ({listed(classes)}): check data.label.")
-    require(
-        len(classes) <= limits.CLASSES and (insist or len(classes) <= max(_FEW_VALUES, len(cells) / 2)),
-        f"Column {name} has {len(classes):,} classes in {len(cells):,} rows: check data.label. "
-        f"data.task=classification accepts up to {limits.CLASSES:,}.",
-    )
-    return Label(column=name, classes=tuple(classes), missing=markers)
-
-
-def infer_target(cells: Cells, name: str, markers: tuple[str, ...]) -> Label:
-    numbers = measurements(cells, name)
-    require(np.ptp(numbers) > 0, f"Column {name} holds one number only: check data.label.")
-    _check_magnitude(name, numbers)
-    spread = float(numbers.std())
-    return Label(
-        column=name, center=_rounded(numbers.mean(), spread), scale=_rounded(spread, spread), missing=markers
-    )
-
-
-def _categories(column: Column) -> list[str]:
-    texts = column.values.filter(~absent(column.values, numeric=False)).to_pylist()
-    return sorted({category_key(text) for text in texts} - {""}, key=natural_order)
-
-
-def _share(column: Column, fitting: np.ndarray) -> float:
-    """Of the rows that have a value."""
-    counts = column.counts()
-    return float(counts[fitting].sum() / max(1, counts[~absent(column.values, numeric=True)].sum()))
-
-
-def _classify(
-    cells: Cells, name: str, owners: np.ndarray | None, choices: Choices
-) -> tuple[str | None, str | None]:
-    """The type of a column, or `None` if it is of no use; and any reason to leave it out."""
-    column = cells.columns[name]
-    present = ~absent(column.values, numeric=False)
-    if not present.any():
-        return None, "it has no values"
-    if name not in choices.categorical:
-        for kind, read in (("number", read_numbers), ("date", read_dates)):
-            numbers = read(column.values)
-            distinct = np.unique(numbers[~np.isnan(numbers)])
-            share = _share(column, ~np.isnan(numbers))
-            # A few numbers beside words, such as 1, 2 and 3+, are categories. Many are numbers with a slip.
-            measured = len(distinct) > _FEW_VALUES / 2 or bool(np.any(distinct % 1))
-            if len(distinct) > 1 and (share == 1 or (share > 0.5 and measured)):
-                doubt = number_identifier(numbers[column.codes], owners) if kind == "number" else None
-                codes = kind == "number" and not np.any(distinct % 1) and share == 1
-                if choices.encoding == "ids" and codes and len(distinct) <= max(2 * BINS, len(cells) / 4):
-                    return "category", doubt
-                return kind, doubt
-    count = len(_categories(column))
-    if count < 2 and present.all():
-        return None, "it is the same in every row"
-    if count == 0:
-        return None, "it has no values"
-    doubt = text_identifier(column, present, count, owners)
-    if doubt is None and name not in choices.categorical:
-        with_unit = matches(column.values, r"-?\d[\d.,]* ?[^\d\s]{1,8}")
-        if count > _FEW_VALUES and _share(column, with_unit) > 0.9:
-            example = shown(column.values.filter(with_unit)[0].as_py())
-            doubt = f"numbers with a unit, such as {example}; remove the unit to use them as numbers"
-        elif count > _MOST_CATEGORIES and choices.encoding == "onehot":
-            doubt = (
-                f"{count:,} categories, too many to help as one-hot features (data.encoding=ids suits them)"
-            )
-    return "category", doubt
-
-
-def _words_among_numbers(cells: Cells, name: str) -> list[str]:
-    column = cells.columns[name]
-    numeric = ~np.isnan(read_numbers(column.values))
-    if not 0.5 < _share(column, numeric) < 1:
-        return []
-    word = cells.first(name, ~numeric & ~absent(column.values, numeric=True))
-    return [f"{word} is no number, so the column counts as categories; data.missing can list it."]
-
-
-def _measure(cells: Cells, name: str, kind: str, choices: Choices, shrink: float) -> Measure:
-    everything = measurements(cells, name, kind)
-    numbers = everything[~np.isnan(everything)]
-    # Without its tails, so that one wild value neither sets the scale nor appears in the schema.
-    tail = int(_TAIL * len(numbers))
-    ordered = np.sort(numbers)
-    low, high = ordered[tail], ordered[-1 - tail]
-    if low == high:
-        low, high = ordered[0], ordered[-1]
-    numbers = np.clip(ordered, low, high)
-    _check_magnitude(name, numbers)
-    center, spread = float(numbers.mean()), float(numbers.std())
-    if np.all((numbers == low) | (numbers == high)):
-        spread = (high - low) / 2  # A rare flag is not blown up.
     else:
-        low = max(low, _rounded(center - _SPREAD * spread, spread))
-        high = min(high, _rounded(center + _SPREAD * spread, spread))
-    write = date_text if kind == "date" else float
-    values: dict[str, object] = {"column": name, "type": kind, "min": write(low), "max": write(high)}
-    if choices.encoding == "ids":
-        edges = np.unique(np.quantile(numbers, np.arange(1, BINS) / BINS, method="lower"))
-        edges = edges[edges > numbers[0]]
-        values["edges"] = list(dict.fromkeys(map(write, edges if len(edges) else [high])))
-    else:
-        values["center"] = write(_rounded(center, spread))
-        values["scale"] = _rounded(spread * shrink, spread)
-        values["flag_missing"] = len(numbers) < 0.99 * len(everything)
-    return Measure.model_validate({**values, "missing": choices.markers.get(name, ())})
+        fields, notes = _table(everyone, shaping, options)
+    values = {"format": FORMAT, "source": options.name, **fields}
+    return Inferred(parse_schema(values, options.name, "The inferred schema"), learnt, notes)
 
 
-def _check_magnitude(name: str, numbers: np.ndarray) -> None:
+def _table(everyone: Any, training: Any, options: InferenceOptions) -> tuple[dict[str, Any], list[str]]:
+    from fedpriv.data.preprocessing.infer_columns import infer_features, infer_label
+
+    label = infer_label(everyone, training, options.task, options.threshold)
+    features, notes = infer_features(training, options.encoding)
+    names = [options.names] if isinstance(options.names, str | int) else options.names or ()
+    stated = {key: getattr(options, key) for key in ("encoding", "decimal", "date_order")}
+    found = {"inferred": True, "user": everyone.roles.user, "label": label, "features": features}
+    return {"names": names, **stated, **found}, notes
+
+
+def _target(records: Records, test: Records | None, options: InferenceOptions) -> dict[str, Any]:
+    task = _task(records) if options.task == "auto" else options.task
+    if task == "next_token":
+        return {"task": task}
+    require(records.has("label"), f"data.task={task} needs labels: set data.label.")
+    if task == "regression":
+        return {"task": task, "targets": math.prod(np.shape(np.asarray(records.labels))[1:])}
+    return {"task": task, "classes": records.classes or _classes([records, test], options)}
+
+
+def _task(records: Records) -> TaskChoice:
+    if records.labels is None:
+        return "next_token" if isinstance(records.inputs, list) else "classification"
+    if records.labels.ndim > 1:
+        return "regression"
+    try:
+        values = records.labels.astype(float)
+    except (TypeError, ValueError):
+        return "classification"
+    return "classification" if np.array_equal(values, values.round()) else "regression"
+
+
+def _classes(parts: list[Records | None], options: InferenceOptions) -> list[str]:
+    found = {name for part in parts if part and part.has("label") for name in part.spelt("label")[0]}
+    if options.typed_labels:
+        found = set({compact_key(name): name for name in sorted(found)}.values())
     require(
-        np.abs(numbers).max() < 1e100 and np.ptp(numbers) > 1e-100,
-        f"Column {name} holds numbers too large or too small to scale: list them in data.missing, "
-        "or rescale it.",
+        2 <= len(found) <= limits.CLASSES,
+        f"The labels take {len(found):,} distinct value(s), and classification needs 2 to {limits.CLASSES:,}: "
+        "check the labels, or set data.task=regression for numbers.",
     )
+    return sorted(found, key=lambda name: (natural_order(name.lower()), name))
 
 
-def _rounded(value: float, spread: float) -> float:
-    """To four digits of `spread`: enough to train with, and short to read."""
-    return round(float(value), 3 - math.floor(math.log10(spread)))
+def _text(records: Records, options: InferenceOptions, task: str) -> dict[str, Any]:
+    if options.tokenizer:
+        return {"input_shape": (options.length,), "tokens": "subword", "tokenizer": options.tokenizer}
+    usual: tokens.TokenUnit = "character" if task == "next_token" else "word"
+    unit = usual if options.tokens == "auto" else options.tokens
+    vocabulary = tokens.commonest(records.inputs, unit, options.vocabulary_size)
+    return {"input_shape": (options.length,), "tokens": unit, "vocabulary": vocabulary}
+
+
+def _array(records: Records, options: InferenceOptions, task: str) -> dict[str, Any]:
+    """A scale for each feature of a flat example, and one over all the values of an image."""
+    require(task != "next_token", "data.task=next_token needs text, and these inputs are numbers: remove it.")
+    x = records.inputs
+    if public := _public_scale(records, options):
+        return {"input_shape": x.shape[1:], "mean": public[:1], "std": public[1:]}
+    columns = x if x.ndim == 2 else x.reshape(-1, 1)
+    pieces = np.array_split(columns, max(1, columns.size >> 20))
+    mean = columns.mean(axis=0, dtype=np.float64)
+    std = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / len(columns))
+    std[std <= 1e-7 * np.abs(mean)] = 1.0
+    return {"input_shape": x.shape[1:], "mean": mean.tolist(), "std": std.tolist()}
+
+
+def _public_scale(records: Records, options: InferenceOptions) -> tuple[float, float] | None:
+    return records.scale if options.mean is None or options.std is None else (options.mean, options.std)

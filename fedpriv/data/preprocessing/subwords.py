@@ -34,8 +34,8 @@ def spellings(tokenizer: str) -> tuple[str, ...]:
     return ("<padding>", *decoded)
 
 
-class Encoder:
-    """Its methods mean what those of `tokens.Encoder` do."""
+class SubwordEncoder:
+    """Its methods mean what those of `tokens.VocabularyEncoder` do."""
 
     def __init__(self, tokenizer: str, length: int) -> None:
         self._tokenizer, self._length = _parsed(tokenizer), length

@@ -12,20 +12,20 @@ import numpy as np
 from fedpriv.core.task import NO_TARGET, PADDING
 from fedpriv.data.files import check_size
 
-Unit = Literal["character", "word"]
+TokenUnit = Literal["character", "word"]
 
 RESERVED = ("<padding>", "<unknown>", "<start>")
 UNKNOWN, START = 1, 2
 _WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 
 
-def split(text: str, unit: Unit) -> Sequence[str]:
+def split(text: str, unit: TokenUnit) -> Sequence[str]:
     """Characters keep their case. Words are lower-cased, and each punctuation mark is one."""
     text = unicodedata.normalize("NFC", text)
     return text if unit == "character" else _WORD.findall(text.lower().replace("’", "'"))
 
 
-def commonest(texts: Iterable[str], unit: Unit, size: int) -> tuple[str, ...]:
+def commonest(texts: Iterable[str], unit: TokenUnit, size: int) -> tuple[str, ...]:
     """In alphabetical order, which says nothing more about how often each occurs."""
     counts: Counter[str] = Counter()
     for text in texts:
@@ -33,10 +33,10 @@ def commonest(texts: Iterable[str], unit: Unit, size: int) -> tuple[str, ...]:
     return tuple(sorted(sorted(counts, key=lambda token: (-counts[token], token))[:size]))
 
 
-class Encoder:
-    def __init__(self, vocabulary: Sequence[str], unit: Unit, length: int) -> None:
+class VocabularyEncoder:
+    def __init__(self, vocabulary: Sequence[str], unit: TokenUnit, length: int) -> None:
         self._ids = {token: index for index, token in enumerate(vocabulary, len(RESERVED))}
-        self._unit: Unit = unit
+        self._unit: TokenUnit = unit
         self._length = length
 
     def beginnings(self, texts: Sequence[str]) -> np.ndarray:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -45,15 +46,29 @@ CHECKSUMS = {
 _MOST_BYTES = 48_000_000
 
 
-@dataclass(frozen=True)
-class FashionMini:
-    """All 70,000 images at 14×14 pixels and 16 grey levels. It ships in the package."""
+class _Fashion(ABC):
+    @abstractmethod
+    def _sets(self) -> tuple[Examples, Examples]: ...
 
     def load(self, request: DataRequest) -> FederatedData:
-        return _federate(*self._sets(), request)
+        train, test = self._sets()
+        task = TaskSpec("classification", train.x.shape[1:], len(CLASSES), CLASSES)
+        return federate(train, task, request, test=test)
 
     def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
-        return _as_one_party(self._sets()[0], labelled)
+        train = self._training_set()
+        return train if labelled else Examples(train.x, train.y[:0])
+
+    def pixel_scale(self) -> tuple[float, float]:
+        return MEAN, STD
+
+    def _training_set(self) -> Examples:
+        return self._sets()[0]
+
+
+@dataclass(frozen=True)
+class FashionMini(_Fashion):
+    """All 70,000 images at 14×14 pixels and 16 grey levels. It ships in the package."""
 
     def _sets(self) -> tuple[Examples, Examples]:
         asset = resources.files("fedpriv.data") / "assets" / MINI_ASSET
@@ -67,7 +82,7 @@ class FashionMini:
 
 
 @dataclass(frozen=True)
-class FashionMnist:
+class FashionMnist(_Fashion):
     """The full 28×28 images: from `path`, else Debian's package, else the cache that a download fills."""
 
     path: str | None = None
@@ -80,11 +95,11 @@ class FashionMnist:
             f"data.url={self.url} is not a web address: start it with https://, or use data.path.",
         )
 
-    def load(self, request: DataRequest) -> FederatedData:
-        return _federate(self._examples("train"), self._examples("t10k"), request)
+    def _sets(self) -> tuple[Examples, Examples]:
+        return self._training_set(), self._examples("t10k")
 
-    def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
-        return _as_one_party(self._examples("train"), labelled)
+    def _training_set(self) -> Examples:
+        return self._examples("train")
 
     def raw(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """The uint8 images [n, 1, 28, 28] and labels of `train` or `t10k`."""
@@ -153,12 +168,3 @@ def _normalised(pixels: np.ndarray, levels: int) -> np.ndarray:
     x -= MEAN
     x /= STD
     return x
-
-
-def _federate(train: Examples, test: Examples, request: DataRequest) -> FederatedData:
-    task = TaskSpec("classification", train.x.shape[1:], len(CLASSES), CLASSES)
-    return federate(train, task, request, test=test)
-
-
-def _as_one_party(examples: Examples, labelled: bool) -> Examples:
-    return examples if labelled else Examples(examples.x, examples.y[:0])

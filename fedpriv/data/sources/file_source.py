@@ -1,43 +1,53 @@
-"""What the sources of the user's own arrays, images and text share. Each adds only its file format."""
+"""The one pipeline for the user's own files: read records, infer a schema, encode, and make clients."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from fedpriv.core.checks import fraction
+from fedpriv.core.bounds import FractionOrZero
 from fedpriv.core.errors import InputError, require
+from fedpriv.data import legacy
 from fedpriv.data.base import DataRequest, Examples, FederatedData, Partition
 from fedpriv.data.files import existing, train_and_test
-from fedpriv.data.names import number_users
-from fedpriv.data.preprocessing.records import Recipe, Records, encode, infer, usable
-from fedpriv.data.preprocessing.schemas import Schema
-from fedpriv.data.split import HoldOut, federate
+from fedpriv.data.preprocessing.encode import encode, encode_locally
+from fedpriv.data.preprocessing.infer import InferenceOptions, infer
+from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.schema import Schema, parse_schema, read_schema
+from fedpriv.data.split import HoldOut, federate, split_rows
+from fedpriv.data.tabular.words import counted
+from fedpriv.data.user_ids import UserRule, find_users, user_keys
 
+FEW_USERS = 20
+"""With fewer, whole users are too costly to give up and too few to score on, so rows are held out."""
 _NO_USERS = (
     'The data names no users, so the protected "user" is an artificial client: the user-level ε does not '
     "cover a real person who has several examples."
+)
+_INFERRED_TABLE = (
+    "The table's schema (columns, ranges, scales, categories and classes) was inferred from private rows "
+    "without noise, and is outside the guarantee; a data.schema written from public knowledge avoids that."
 )
 
 
 @dataclass(frozen=True)
 class FileSource(ABC):
+    """A subclass adds its file format, and the settings of `InferenceOptions` that apply to it."""
+
     name: ClassVar[str]
+    tabular: ClassVar[bool] = False
+    """If so, held-out records shape no more of the schema than its classes, and test records need no user."""
 
     path: str | None = None
     test_path: str | None = None
-    test_fraction: float = 0.2
+    test_fraction: FractionOrZero = 0.2
     hold_out: HoldOut = "users"
     schema: str | None = None
 
     def __post_init__(self) -> None:
-        fraction("data.test_fraction", self.test_fraction, zero=True)
-        self.recipe()
-
-    @abstractmethod
-    def recipe(self) -> Recipe: ...
+        self._options()
 
     @abstractmethod
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
@@ -46,7 +56,13 @@ class FileSource(ABC):
     def training_records(self, schema: Schema | None, labelled: bool) -> Records:
         return self.records(train_and_test(existing("data.path", self.path))[0], schema, labelled)
 
-    def test_records(self, schema: Schema | None) -> Records | None:
+    def test_records(self, schema: Schema | None, train: Records) -> Records | None:
+        """`None` if there is no test set, or if it can only be read once there is a schema."""
+        if self.test_path:
+            return self.records(existing("data.test_path", self.test_path), schema, True)
+        return self.bundled_test_records(schema)
+
+    def bundled_test_records(self, schema: Schema | None) -> Records | None:
         """The test set that comes with the data at `path`, if any."""
         folder = train_and_test(existing("data.path", self.path))[1]
         return None if folder is None else self.records(folder, schema, True)
@@ -54,70 +70,102 @@ class FileSource(ABC):
     def partition(self, requested: Partition) -> Partition:
         return requested
 
-    def load(self, request: DataRequest) -> FederatedData:
-        request = replace(request, partition=self.partition(request.partition))
-        schema = Schema.from_file(self.schema, self.name) if self.schema else None
-        train, notes = _cleaned(self.training_records(schema, True), "data")
-        if self.test_path:
-            test: Records | None = self.records(existing("data.test_path", self.test_path), schema, True)
-        else:
-            test = self.test_records(schema)
-        if test is not None:
-            test, test_notes = _cleaned(test, "test set")
-            notes += [f"Test set: {note}" for note in test_notes]
+    def describe(self, records: Records, schema: Schema, y: np.ndarray) -> list[str]:
+        return []
 
-        caveats = [_NO_USERS] if train.users is None else []
+    def own_schema(self) -> Schema | None:
+        return read_schema(self.schema, self.name) if self.schema else None
+
+    def load(self, request: DataRequest) -> FederatedData:
+        request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
+        train = self.training_records(schema, True)
+        rule = legacy.user_rule(request.rules, table=self.tabular, ids_from_table=train.ids_from_table)
+        train = _not_empty(train.usable(rule).with_users(rule), "data")
+        test, notes = self._test_set(schema, train, rule), list(train.notes)
+        hold_out, caveats = self._hold_out(len(train.user_ids), notes), [_NO_USERS] * (train.owners is None)
         if schema is None:
-            schema, learnt = infer(train, test, replace(self.recipe(), tokenizer=request.tokenizer))
-            if learnt:
+            options = replace(self._options(), tokenizer=request.tokenizer)
+            found = infer(train, self._shaping(train, hold_out, request), test, options)
+            schema, test = found.schema, test or self._test_set(found.schema, train, rule)
+            notes += found.notes
+            if found.learnt:
                 caveats.append(
-                    f"Preprocessing (the {' and the '.join(learnt)}) was inferred from the data without "
+                    f"Preprocessing (the {' and the '.join(found.learnt)}) was inferred from the data without "
                     "noise, outside the guarantee: review schema.json, and give a public one as data.schema."
                 )
-        owners, test_owners, merged = _owners(train, test)
-        if merged:
-            notes.append(f"Merged {merged:,} user id(s) into another that differs only in how it is typed.")
+        examples, test_notes = encode(train, schema, notes), list(test.notes if test else ())
+        held_out = None if test is None else encode(test, schema, test_notes)
         return federate(
-            encode(train, schema, owners),
+            examples,
             schema.task_spec,
             request,
-            test=None if test is None else encode(test, schema, test_owners),
+            test=held_out,
             test_fraction=self.test_fraction,
-            hold_out=self.hold_out,
-            notes=notes,
-            caveats=caveats,
-            schema=schema.to_json(self.name),
+            hold_out=hold_out,
+            notes=[
+                *notes,
+                *self.describe(train, schema, examples.y),
+                *(f"Test set: {n}" for n in test_notes),
+            ],
+            caveats=caveats + [_INFERRED_TABLE] * schema.inferred,
+            schema=schema.as_json(),
         )
 
     def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
-        if schema is not None:
-            known = Schema.from_json(schema, self.name)
-        elif self.schema:
-            known = Schema.from_file(self.schema, self.name)
-        else:
+        """With `labelled`, records that cannot be trained on are left out. Without it, each is an example."""
+        known = self.own_schema() if schema is None else parse_schema(schema, self.name)
+        if known is None:
             raise InputError(
                 "One party's data is prepared by a shared schema: set data.schema to a schema.json."
             )
-        found = self.training_records(known, labelled)
-        records = Records(found.inputs, found.labels if labelled else None)
-        return encode(usable(records)[0] if labelled else records, known, labelled=labelled)
+        records = self.local_records(known, labelled)
+        return encode_locally(records.usable(user_keys) if labelled else records, known, labelled=labelled)
+
+    def local_records(self, schema: Schema, labelled: bool) -> Records:
+        """One party's records, which need no user ids."""
+        return self.training_records(schema, labelled)
+
+    def _options(self) -> InferenceOptions:
+        names = [field.name for field in fields(InferenceOptions) if hasattr(self, field.name)]
+        return InferenceOptions(**{name: getattr(self, name) for name in names})
+
+    def _test_set(self, schema: Schema | None, train: Records, rule: UserRule) -> Records | None:
+        """A user who also trains has the same number in both sets."""
+        if (test := self.test_records(schema, train)) is None:
+            return None
+        test = _not_empty(
+            test.usable(rule) if self.tabular else test.usable(rule).with_users(rule), "test set"
+        )
+        if not (train.has("user") and test.has("user")):
+            return replace(test, owners=None)
+        users = find_users(*test.spelt("user"), rule)
+        numbers = {key: index for index, key in enumerate(train.user_ids)}
+        if self.test_path and (shared := sum(key in numbers for key in users.ids)):
+            test = test.noting(
+                f"Check data.test_path: {shared:,} of its users also train, and their test rows are not protected."
+            )
+        owners = np.array([numbers.setdefault(key, len(numbers)) for key in users.ids], np.int64)
+        return replace(test, owners=owners[users.owners] if (users.owners >= 0).all() else None)
+
+    def _hold_out(self, users: int, notes: list[str]) -> HoldOut:
+        if str(self.hold_out) != "auto" or not 0 < users < FEW_USERS:
+            return "rows" if self.hold_out == "rows" else "users"
+        if self.test_path is None and self.test_fraction:
+            notes.append(
+                f"With only {counted(users, 'user')}, rows of each are held out; data.hold_out changes that."
+            )
+        return "rows"
+
+    def _shaping(self, train: Records, hold_out: HoldOut, request: DataRequest) -> np.ndarray:
+        """A mask of the records that a schema is inferred from."""
+        mask = np.full(len(train), not self.tabular)
+        if self.tabular:
+            share = 0 if self.test_path else self.test_fraction
+            mask[split_rows(len(train), train.owners, share, hold_out, request)[0]] = True
+        return mask
 
 
-def _cleaned(records: Records, what: str) -> tuple[Records, list[str]]:
-    kept, dropped = usable(records)
-    notes = [*records.notes, *dropped]
-    require(
-        len(kept) > 0, " ".join([f"The {what} holds no usable record: check its path and settings.", *notes])
-    )
-    return kept, notes
-
-
-def _owners(train: Records, test: Records | None) -> tuple[np.ndarray | None, np.ndarray | None, int]:
-    """One numbering for the users of both sets, and the count of merged spellings."""
-    if train.users is None:
-        return None, None, 0
-    if test is None or test.users is None:
-        numbers, merged = number_users(train.users)
-        return numbers, None, merged
-    numbers, merged = number_users(np.concatenate([train.users, test.users], dtype=object))
-    return numbers[: len(train)], numbers[len(train) :], merged
+def _not_empty(records: Records, what: str) -> Records:
+    complaint = f"The {what} holds no usable record: check its path and settings."
+    require(len(records) > 0, " ".join([complaint, *records.notes]))
+    return records

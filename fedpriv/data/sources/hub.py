@@ -1,26 +1,27 @@
-"""Hugging Face data sets, remote or on disk, dealt out by fedpriv's partitions or Flower Datasets' own."""
+"""Hugging Face data sets, remote or on disk, split by fedpriv's partitions or Flower Datasets' own."""
 
 import inspect
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data.base import Partition
 from fedpriv.data.files import check_size, existing, files_under, optional_library
-from fedpriv.data.partitions import Auto
-from fedpriv.data.preprocessing.records import Recipe, Records, Task, Tokens, cells, reshaped
-from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.partitions import NaturalOrDirichlet
+from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
+from fedpriv.data.preprocessing.records import Records, objects, reshaped
+from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources.file_source import FileSource
-from fedpriv.data.sources.images import PIXEL_MEAN, PIXEL_STD, empty_images, pixels
+from fedpriv.data.sources.images import PIXEL_MEAN, PIXEL_STD, ImageSize, empty_images, pixel_scale, pixels
 
-PARTITIONERS = (
+PartitionerName = Literal[
     "DirichletPartitioner",
     "DistributionPartitioner",
     "ExponentialPartitioner",
@@ -31,8 +32,8 @@ PARTITIONERS = (
     "ShardPartitioner",
     "SizePartitioner",
     "SquarePartitioner",
-)
-"""Those that deal out whole rows by label or by size. `data.user` does the work of the natural-id ones."""
+]
+"""Those that assign whole rows by label or by size. `data.user` does the work of the natural-id ones."""
 _USUAL_COLUMNS = {
     "features": ("image", "img", "text", "sentence", "x"),
     "label": ("label", "fine_label", "character", "y"),
@@ -53,35 +54,36 @@ class Hub(FileSource):
     features: str | None = None
     label: str | None = None
     user: str | None = None
-    partitioner: str | None = None
+    partitioner: PartitionerName | None = None
     partitioner_args: dict[str, Any] = field(default_factory=dict)
-    task: Task = "auto"
-    size: int | None = None
+    task: TaskChoice = "auto"
+    size: ImageSize | None = None
     mean: float | None = None
-    std: float | None = None
-    tokens: Tokens = "auto"
-    length: int = 64
-    vocabulary_size: int = 2000
+    std: Positive | None = None
+    tokens: TokenChoice = "auto"
+    length: TextLength = 64
+    vocabulary_size: VocabularySize = 2000
 
-    def recipe(self) -> Recipe:
-        one_of("data.partitioner", self.partitioner, PARTITIONERS)
-        between("data.size", self.size, 1, 1024)
-        return Recipe(self.task, self.mean, self.std, self.tokens, self.length, self.vocabulary_size)
+    def pixel_scale(self) -> tuple[float, float] | None:
+        return pixel_scale(
+            self.own_schema(), PIXEL_MEAN if self.mean is None else self.mean, self.std or PIXEL_STD
+        )
 
     def partition(self, requested: Partition) -> Partition:
         if self.partitioner is None:
             return requested
         require(
-            isinstance(requested, Auto), "data.partitioner and partition both make clients: set only one."
+            isinstance(requested, NaturalOrDirichlet),
+            "data.partitioner and partition both make clients: set only one.",
         )
-        return Flower(self.partitioner, self.partitioner_args)
+        return FlowerPartition(self.partitioner, self.partitioner_args)
 
     def training_records(self, schema: Schema | None, labelled: bool) -> Records:
         splits = self._splits
         one_of("data.split", self.split, list(splits))
         return self._from_dataset(splits[self.split], splits[self.split], schema, labelled)
 
-    def test_records(self, schema: Schema | None) -> Records | None:
+    def bundled_test_records(self, schema: Schema | None) -> Records | None:
         splits = self._splits
         if self.test_split is None or (self.test_split == "test" and "test" not in splits):
             return None
@@ -128,7 +130,7 @@ class Hub(FileSource):
         label = None if task == "next_token" else self._column(dataset, "label")
         user = self._column(dataset, "user")
         labels, classes = (None, ()) if label is None else _labels(dataset, label)
-        users = None if user is None else cells(dataset.data.column(user).to_pylist())
+        users = None if user is None else objects(dataset.data.column(user).to_pylist())
         note = f"Columns: inputs {features}, labels {label or '(none)'}, users {user or '(none)'}."
         return Records(inputs, labels, users, (note,), classes, (PIXEL_MEAN, PIXEL_STD) if is_image else None)
 
@@ -158,7 +160,7 @@ class Hub(FileSource):
 
 
 @dataclass(frozen=True)
-class Flower:
+class FlowerPartition:
     """A Flower Datasets partitioner as a `Partition`. Rows that it leaves out go to nobody."""
 
     partitioner: str
@@ -251,4 +253,4 @@ def _labels(dataset: Any, column: str) -> tuple[np.ndarray, tuple[str, ...]]:
     classes = tuple(getattr(dataset.features[column], "names", ()))
     if classes:
         values = [None if value is None or value < 0 else classes[value] for value in values]
-    return cells(values), classes
+    return objects(values), classes

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.files import check_size, files_under, optional_library
-from fedpriv.data.preprocessing.records import Recipe, Records, cells
-from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.preprocessing.records import Records, objects
+from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources.file_source import FileSource
 
 if TYPE_CHECKING:
@@ -23,22 +24,24 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Pillow's own decoders. Others, such as EPS, start an outside program."""
 
+ImageSize = Annotated[int, Interval(ge=1, le=1024)]
+
 
 @dataclass(frozen=True)
 class Images(FileSource):
     """The layout is never guessed: taking classes for users would protect nobody."""
 
     name: ClassVar[str] = "images"
+    task: ClassVar[str] = "classification"
 
     layout: Literal["class", "user/class", "class/user"] = "class"
-    size: int = 32
+    size: ImageSize = 32
     colour: bool = True
     mean: float = PIXEL_MEAN
-    std: float = PIXEL_STD
+    std: Positive = PIXEL_STD
 
-    def recipe(self) -> Recipe:
-        between("data.size", self.size, 1, 1024)
-        return Recipe("classification", self.mean, self.std)
+    def pixel_scale(self) -> tuple[float, float] | None:
+        return pixel_scale(self.own_schema(), self.mean, self.std)
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         files = image_files(path)
@@ -61,7 +64,14 @@ class Images(FileSource):
                 f"{file} is not at {root / self.layout.upper() / 'IMAGE'}: move it, "
                 "or set data.layout to class, user/class or class/user.",
             )
-        return {level: cells([parent[depth] for parent in parents]) for depth, level in enumerate(levels)}
+        return {level: objects([parent[depth] for parent in parents]) for depth, level in enumerate(levels)}
+
+
+def pixel_scale(schema: Schema | None, mean: float, std: float) -> tuple[float, float] | None:
+    """For pixels from 0 to 1. A schema overrides `mean` and `std`, which are for bytes."""
+    if schema is None:
+        return mean / 255, std / 255
+    return (schema.mean[0] / 255, schema.std[0] / 255) if len(schema.mean) == 1 else None
 
 
 def image_files(path: Path) -> list[Path]:

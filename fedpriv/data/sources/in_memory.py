@@ -10,10 +10,12 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
-from fedpriv.data.base import DataRequest, Examples, FederatedData
+from fedpriv.data import legacy
+from fedpriv.data.base import RULES, DataRequest, Examples, FederatedData
 from fedpriv.data.files import check_size
-from fedpriv.data.names import number_users
+from fedpriv.data.preprocessing.records import distinct
 from fedpriv.data.split import federate
+from fedpriv.data.user_ids import find_users
 
 _FORMS = "give a torch Dataset of (x, y) pairs, or a tuple (x, y) of arrays or tensors"
 _SHARED = (
@@ -68,7 +70,7 @@ class Gathered:
         )
 
 
-def gather(clients: Any, test: Any) -> Gathered:
+def gather(clients: Any, test: Any, rules: int = RULES) -> Gathered:
     """`clients` is a sequence of data sets, or a mapping of them by user. Each example is read once."""
     require(
         isinstance(clients, Mapping | Sequence) and not isinstance(clients, str) and len(clients) > 0,
@@ -78,13 +80,12 @@ def gather(clients: Any, test: Any) -> Gathered:
     keys = list(clients) if isinstance(clients, Mapping) else range(len(clients))
     numbers, notes = np.arange(len(keys)), []
     if isinstance(clients, Mapping):
-        numbers, merged = number_users(keys)
+        users = find_users(*distinct(keys), legacy.user_rule(rules))
+        numbers, notes = users.owners, list(users.notes)
         if (numbers < 0).any():
             raise InputError(
                 f"clients[{keys[numbers.argmin()]!r}] names no user: rename it, or leave it out."
             )
-        if merged:
-            notes.append(f"Merged {merged:,} user id(s) into another that differs only in how it is typed.")
     order = np.argsort(numbers, kind="stable")
     sets = {f"clients[{keys[index]!r}]": clients[keys[index]] for index in order}
     x, y, sizes = _joined(sets)

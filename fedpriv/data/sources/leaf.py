@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.files import MIB, check_size, files_under, plain_name, read_text
-from fedpriv.data.preprocessing.records import Recipe, Records, Task, Tokens, cells, reshaped
-from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
+from fedpriv.data.preprocessing.records import Records, objects, reshaped
+from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources.file_source import FileSource
 
 MOST_FILE_BYTES = 1024 * MIB
@@ -24,16 +26,13 @@ class Leaf(FileSource):
 
     name: ClassVar[str] = "leaf"
 
-    task: Task = "auto"
+    task: TaskChoice = "auto"
     shape: tuple[int, ...] | None = None
     mean: float | None = None
-    std: float | None = None
-    tokens: Tokens = "auto"
-    length: int = 64
-    vocabulary_size: int = 2000
-
-    def recipe(self) -> Recipe:
-        return Recipe(self.task, self.mean, self.std, self.tokens, self.length, self.vocabulary_size)
+    std: Positive | None = None
+    tokens: TokenChoice = "auto"
+    length: TextLength = 64
+    vocabulary_size: VocabularySize = 2000
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         files = [file for file in files_under(path) if file == path or plain_name(file).suffix == ".json"]
@@ -65,8 +64,8 @@ class Leaf(FileSource):
         task = self.task if schema is None else schema.task
         if texts and task in ("auto", "next_token") and _are_next_characters(texts, labels):
             passages, speakers = _passages(texts, labels, users)
-            return Records(passages, None, cells(speakers), notes)
-        return Records(inputs, _labels(labels, path), cells(users), notes)
+            return Records(passages, None, objects(speakers), notes)
+        return Records(inputs, _labels(labels, path), objects(users), notes)
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
         return reshaped(x, _FEMNIST_SHAPE if self.shape is None and x.shape[1:] == (784,) else self.shape)
@@ -111,7 +110,7 @@ def _numbers(x: list[Any], file: Path) -> np.ndarray:
 
 def _labels(labels: list[Any], path: Path) -> np.ndarray:
     if not any(isinstance(label, list | dict) for label in labels):
-        return cells(labels)
+        return objects(labels)
     try:
         targets = np.array(labels, np.float64).reshape(len(labels), -1)
     except (TypeError, ValueError):

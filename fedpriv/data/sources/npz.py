@@ -8,10 +8,11 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.files import check_size, existing
-from fedpriv.data.preprocessing.records import Recipe, Records, reshaped
-from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.preprocessing.records import Records, reshaped
+from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources.file_source import FileSource
 
 _USUAL_USER_ARRAYS = ("user", "users", "user_id", "user_ids", "client", "clients", "client_id", "client_ids")
@@ -30,10 +31,7 @@ class Npz(FileSource):
     task: Literal["auto", "classification", "regression"] = "auto"
     shape: tuple[int, ...] | None = None
     mean: float | None = None
-    std: float | None = None
-
-    def recipe(self) -> Recipe:
-        return Recipe(self.task, self.mean, self.std)
+    std: Positive | None = None
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         return self._first_of(path, ("", _TEST), labelled)
@@ -41,7 +39,7 @@ class Npz(FileSource):
     def training_records(self, schema: Schema | None, labelled: bool) -> Records:
         return self._first_of(existing("data.path", self.path), ("", _TRAIN), labelled)
 
-    def test_records(self, schema: Schema | None) -> Records | None:
+    def bundled_test_records(self, schema: Schema | None) -> Records | None:
         path = existing("data.path", self.path)
         return self._first_of(path, (_TEST,), True) if self.features + _TEST in _array_names(path) else None
 

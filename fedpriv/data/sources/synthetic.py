@@ -4,11 +4,12 @@ import dataclasses
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
@@ -20,6 +21,7 @@ _MOST_VALUES = 2**26
 """In one client, the class centres or the test set."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _PREFERENCES, _OFFSET, _LABELS, _NOISE = range(4)
+_Spread = Annotated[float, Interval(ge=0, le=1000)]
 
 
 @dataclass(frozen=True)
@@ -29,34 +31,34 @@ class Synthetic:
     The task depends on `seed` alone, not on the run's seed, so every run and every device sees the same one.
     """
 
-    features: int = 32
-    classes: int = 10
-    examples_per_client: int = 20
-    separation: float = 3.0
-    label_skew: float = 1.0
-    feature_skew: float = 0.3
-    test_examples: int = 2000
+    features: Annotated[int, Interval(ge=1, le=2**20)] = 32
+    classes: Annotated[int, Interval(ge=2, le=10_000)] = 10
+    examples_per_client: Count = 20
+    separation: _Spread = 3.0
+    label_skew: _Spread = 1.0
+    feature_skew: _Spread = 0.3
+    test_examples: Count = 2000
     seed: int = 0
-    client_id: int = 0
+    client_id: Annotated[int, Interval(ge=0, le=_MOST_CLIENTS - 1)] = 0
 
     def __post_init__(self) -> None:
-        between("data.features", self.features, 1, 2**20)
-        between("data.classes", self.classes, 2, 10_000)
-        between("data.separation", self.separation, 0, 1000)
-        between("data.label_skew", self.label_skew, 0, 1000)
-        between("data.feature_skew", self.feature_skew, 0, 1000)
-        between("data.client_id", self.client_id, 0, _MOST_CLIENTS - 1)
         widest = max(self.features, self.classes)
-        between("data.examples_per_client", self.examples_per_client, 1, _MOST_VALUES // widest)
-        between("data.test_examples", self.test_examples, 1, _MOST_VALUES // widest)
-        between("data.classes", self.classes, 2, _MOST_VALUES // self.features)
+        for key, width in (
+            ("examples_per_client", widest),
+            ("test_examples", widest),
+            ("classes", self.features),
+        ):
+            most = _MOST_VALUES // width
+            require(
+                getattr(self, key) <= most,
+                f"data.{key} is too large for rows this wide: give {most:,} or less.",
+            )
 
     def load(self, request: DataRequest) -> FederatedData:
         require(
             keeps_users(request.partition),
             "data=synthetic makes each client's data itself: leave partition out, and set data.label_skew.",
         )
-        between("client", request.population, 1, _MOST_CLIENTS)
         clients = SyntheticClients(self, request.population or DEFAULT_POPULATION)
         first = _MOST_CLIENTS * (2 if request.validation else 1)
         held_out = clients.generate(first + np.arange(self.test_examples), each=1)

@@ -1,72 +1,116 @@
-"""`data=table`: its settings."""
+"""`data=table`: CSV, TSV, Parquet or xlsx rows as records."""
 
-import codecs
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
-from fedpriv.core.checks import fraction
-from fedpriv.core.errors import InputError, one_of, require
-from fedpriv.data.base import DataRequest, Examples, FederatedData
+import numpy as np
 
-Name = str | int
-"""A column: its name, or its position from 1."""
-Names = Name | list[Name] | None
-Marker = str | int | float
-Markers = Marker | list[Marker]
+from fedpriv.core.errors import require
+from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.schema import Category, Schema
+from fedpriv.data.preprocessing.table_records import TableRecords
+from fedpriv.data.sources.file_source import FileSource
+from fedpriv.data.sources.table_columns import TableSettings, read_files
+from fedpriv.data.tabular.files import find_files
+from fedpriv.data.tabular.words import category_key, column_key, counted, listed, shown
 
 
 @dataclass(frozen=True)
-class Table:
-    """CSV, TSV, Parquet or xlsx rows as examples. `conf/data/table.yaml` explains each field."""
+class Table(TableSettings, FileSource):
+    name: ClassVar[str] = "table"
+    tabular: ClassVar[bool] = True
 
-    path: str | None = None
-    label: Name | None = None
-    user: Name | None = None
-    schema: str | None = None
-    task: str = "auto"
-    threshold: float | None = None
-    columns: Names = None
-    exclude: Names = None
-    categorical: Names = None
-    missing: Markers | dict[str, Markers] | None = None
-    encoding: str = "onehot"
-    test_path: str | None = None
-    test_fraction: float = 0.2
-    hold_out: str = "auto"
-    names: Names = None
-    header: bool | None = None
-    sheet: Name | None = None
-    separator: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-    charset: str | None = None
+    hold_out: Literal["auto", "users", "rows"] = "auto"  # type: ignore[assignment]
 
-    def __post_init__(self) -> None:
-        one_of("data.task", self.task, ("auto", "classification", "regression"))
-        one_of("data.encoding", self.encoding, ("onehot", "ids"))
-        one_of("data.hold_out", self.hold_out, ("auto", "users", "rows"))
-        one_of("data.decimal", self.decimal, ("point", "comma"))
-        one_of("data.date_order", self.date_order, ("day_first", "month_first"))
-        fraction("data.test_fraction", self.test_fraction, zero=True)
-        require(
-            self.threshold is None or self.task != "regression",
-            "data.threshold makes two classes of a number, and data.task=regression does not: remove one.",
+    def records(
+        self, path: Path, schema: Schema | None, labelled: bool, keep: str | None = None
+    ) -> TableRecords:
+        """With no user column, except `keep` where the files have it."""
+        return read_files(
+            self, find_files(str(path))[0], schema, labelled=labelled, users=False, optional=keep
         )
-        mark = self.separator or ""
-        if len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n':
-            one_of("data.separator", self.separator, ("comma", "semicolon", "tab", "pipe", "space"))
-        try:
-            codecs.lookup(self.charset or "utf-8")
-        except LookupError:
-            raise InputError(f"data.charset={self.charset} is not known: try cp1252 or utf-16.") from None
 
-    def load(self, request: DataRequest) -> FederatedData:
-        from fedpriv.data.sources.table_loading import load
+    def training_records(self, schema: Schema | None, labelled: bool) -> TableRecords:
+        test_files, notes = find_files(self.test_path, "data.test_path") if self.test_path else ([], [])
+        files, skipped = find_files(str(self._path()), without=test_files)
+        require(
+            not {file.resolve() for file in files} & {file.resolve() for file in test_files},
+            "data.test_path and data.path are the same file: leave data.test_path out to hold out a share of it.",
+        )
+        records = read_files(self, files, schema, labelled=labelled)
+        cells, roles = records.inputs, records.roles
+        notes += [*skipped, *roles.notes]
+        notes.append(
+            f"Found {counted(len(cells), 'row')} in {listed(cells.files)}; the label is {roles.label}."
+        )
+        if len(files) > 1 and roles.user is not None:
+            notes.append(f"The same {roles.user} in two files is taken for one user.")
+        elif len(files) > 1:
+            notes.append(
+                f"Each of the {len(files):,} files is one user; data.user names a column of people instead."
+            )
+            records = replace(records, owners=cells.file.astype(np.int64), user_ids=cells.files)
+        elif roles.user is None:
+            notes.append(
+                "There is no data.user, so rows go to artificial clients, as if each were a different person."
+            )
+        return records.noting(*notes)
 
-        return load(self, request)
+    def test_records(self, schema: Schema | None, train: Any) -> Records | None:
+        """Read by the schema, so it needs no column that training dropped."""
+        if not self.test_path or schema is None:
+            return None
+        plain = replace(self, label=None, columns=None, exclude=None, categorical=None, missing=None)
+        files = find_files(self.test_path, "data.test_path")[0]
+        return read_files(plain, files, schema, users=False, optional=train.roles.user)
 
-    def read(self, schema: dict[str, Any] | None, *, labelled: bool = True) -> Examples:
-        """With `labelled`, rows that have no label are left out. Without it, every row is an example."""
-        from fedpriv.data.sources.table_loading import read
+    def local_records(self, schema: Schema, labelled: bool) -> Records:
+        own = self.own_schema() or schema
+        require(
+            (own.features, own.label, own.encoding) == (schema.features, schema.label, schema.encoding),
+            f"data.schema={self.schema} differs from the run's schema: leave it out, or use the run's schema.json.",
+        )
+        return self.records(self._path(), schema, labelled)
 
-        return read(self, schema, labelled=labelled)
+    def new_rows(self, schema: Schema, keep: str | None) -> tuple[Records, dict[str, list[Any]]]:
+        """Every row, and columns that say where each came from, with the file's column `keep`."""
+        key = keep and column_key(keep)
+        records = self.records(self._path(), schema, False, key)
+        cells = records.inputs
+        require(records.roles.user == key, f"{cells.files[0]} has no column {keep}: name one that it has.")
+        places: dict[str, list[Any]] = {"row": cells.rows.tolist()}
+        if len(cells.files) > 1:
+            places = {"file": [cells.files[index] for index in cells.file], **places}
+        if key:
+            places[f"{key}_kept" if key in places else key] = cells.columns[key].texts()
+        return records, places
+
+    def describe(self, records: Records, schema: Schema, y: np.ndarray) -> list[str]:
+        assert schema.label is not None
+        groups: dict[str, list[str]] = {}
+        for feature in schema.features:
+            size = f" ({len(feature.categories):,})" if isinstance(feature, Category) else ""
+            groups.setdefault(feature.type, []).append(feature.column + size)
+        notes = [f"Features of type {kind}: {listed(names, 40)}." for kind, names in groups.items()]
+        if not schema.class_names:
+            target = f"({schema.label.column} − {schema.label.center:g}) / {schema.label.scale:g}"
+            return [
+                *notes,
+                f"The target is {target}, and `loss` is in that unit. `rmse` is in the label's own.",
+            ]
+        counts = zip(schema.class_names, np.bincount(y, minlength=len(schema.class_names)), strict=True)
+        notes.append(f"Classes: {listed([f'{name} ({count:,})' for name, count in counts], 20)}.")
+        spellings: dict[str, list[str]] = {}
+        for text in records.spelt("label")[0] if schema.label.classes else ():
+            spellings.setdefault(category_key(text), []).append(shown(text))
+        if merged := [" = ".join(texts[:4]) for texts in spellings.values() if len(texts) > 1]:
+            notes.append(f"Merged spellings of classes: {listed(merged, 5)}.")
+        return notes
+
+    def _path(self) -> Path:
+        require(
+            bool(self.path),
+            "data.path is missing: give a CSV, TSV, Parquet or xlsx file, or a folder of them.",
+        )
+        return Path(str(self.path))

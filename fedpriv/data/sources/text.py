@@ -8,9 +8,9 @@ import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data.files import MIB, files_under, plain_name, read_text
-from fedpriv.data.names import distinct, identity
-from fedpriv.data.preprocessing.records import Recipe, Records, Task, Tokens, cells
-from fedpriv.data.preprocessing.schemas import Schema
+from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
+from fedpriv.data.preprocessing.records import Records, objects
+from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources import text_formats
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.data.sources.text_formats import Texts
@@ -22,14 +22,15 @@ _TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _DOCUMENTS = ("readme", "license", "licence")
 
-Format = Literal["auto", "table", "jsonl", "script", "lines", "document"]
+TextFormat = Literal["auto", "table", "jsonl", "script", "lines", "document"]
 
 
 @dataclass(frozen=True)
-class Text(FileSource):
+class TextFiles(FileSource):
     name: ClassVar[str] = "text"
+    typed_labels: ClassVar[bool] = True
 
-    format: Format = "auto"
+    format: TextFormat = "auto"
     text: str | int = "text"
     label: str | int | None = None
     user: str | int | None = None
@@ -38,16 +39,13 @@ class Text(FileSource):
     pattern: str = "*"
     folders: Literal["users", "classes", "none"] = "users"
     drop_users: tuple[str, ...] = ()
-    task: Task = "auto"
-    tokens: Tokens = "auto"
-    length: int = 64
-    vocabulary_size: int = 2000
+    task: TaskChoice = "auto"
+    tokens: TokenChoice = "auto"
+    length: TextLength = 64
+    vocabulary_size: VocabularySize = 2000
 
-    def recipe(self) -> Recipe:
+    def __post_init__(self) -> None:
         require(bool(self.pattern.strip("./")), "data.pattern is empty: give one such as '*.txt'.")
-        return Recipe(
-            self.task, None, None, self.tokens, self.length, self.vocabulary_size, typed_labels=True
-        )
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         files, notes = self._files(path)
@@ -69,7 +67,10 @@ class Text(FileSource):
             return Records(texts)
         predicts_tokens = (self.task if schema is None else schema.task) == "next_token"
         labels, users = None if predicts_tokens else _joined(parts, "label"), _joined(parts, "user")
-        return self._without_dropped_users(Records(texts, labels, users, tuple(notes)))
+        from_table = self.user is not None and any(self._format(file) == "table" for file in files)
+        return Records(
+            texts, labels, users, tuple(notes), unwanted_users=self.drop_users, ids_from_table=from_table
+        )
 
     def _files(self, path: Path) -> tuple[list[Path], list[str]]:
         if not path.is_dir():
@@ -110,7 +111,7 @@ class Text(FileSource):
             return Texts({"text": [content.strip()]})
         return text_formats.from_lines(content)
 
-    def _format(self, file: Path) -> Format:
+    def _format(self, file: Path) -> TextFormat:
         """`auto` where only the content can tell."""
         if self.format != "auto":
             return self.format
@@ -120,15 +121,6 @@ class Text(FileSource):
         has_columns = bool(self.names) or self.label is not None or self.user is not None
         return "table" if suffix in _TABLES or has_columns else "auto"
 
-    def _without_dropped_users(self, records: Records) -> Records:
-        if not self.drop_users or records.users is None:
-            return records
-        spellings, codes = distinct(records.users)
-        unwanted = set(map(identity, self.drop_users))
-        dropped = np.array([identity(name) in unwanted for name in spellings], bool)[codes]
-        note = f"Dropped {np.count_nonzero(dropped):,} records of data.drop_users."
-        return Records(records.inputs, records.labels, records.users, (*records.notes, note)).where(~dropped)
-
 
 def _joined(parts: list[dict[str, list[Any]]], role: str) -> np.ndarray | None:
-    return cells([value for part in parts for value in part[role]]) if role in parts[0] else None
+    return objects([value for part in parts for value in part[role]]) if role in parts[0] else None

@@ -14,8 +14,6 @@ _BLANK_LINE = re.compile(r"\n\s*\n")
 _SAMPLE = 20_000
 """Characters that decide whether a file is a script."""
 
-Column = str | int
-
 
 @dataclass(frozen=True)
 class Texts:
@@ -25,21 +23,17 @@ class Texts:
     notes: tuple[str, ...] = ()
 
 
-def from_table(file: Path, wanted: dict[str, Column], names: tuple[str, ...], separator: str | None) -> Texts:
+def from_table(
+    file: Path, wanted: dict[str, str | int], names: tuple[str, ...], separator: str | None
+) -> Texts:
     from fedpriv.data.tabular.cells import read_cells
-    from fedpriv.data.user_ids import find_users
 
     table = read_cells(file, names=names, expected=list(wanted.values()), separator=separator)
-    found = {role: table.find(column, f"data.{role}") for role, column in wanted.items()}
-    columns = {role: table.columns[name].texts() for role, name in found.items()}
-    if "user" not in found:
-        return Texts(columns, table.notes)
-    users = find_users(table, found["user"])
-    columns["user"] = [users.ids[owner] if owner >= 0 else "" for owner in users.owners.tolist()]
-    return Texts(columns, (*table.notes, *users.notes))
+    columns = {role: table.columns[table.find(name, f"data.{role}")].texts() for role, name in wanted.items()}
+    return Texts(columns, table.notes)
 
 
-def from_json_lines(content: str, file: Path, wanted: dict[str, Column]) -> Texts:
+def from_json_lines(content: str, file: Path, wanted: dict[str, str | int]) -> Texts:
     columns: dict[str, list[Any]] = {role: [] for role in wanted}
     keys = {role: column_key(name) for role, name in wanted.items()}
     key_of: dict[str, str] = {}

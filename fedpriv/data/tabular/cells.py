@@ -9,13 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular.decoding import to_utf8
+from fedpriv.data.files import CHARSETS, decode, read_bytes
+from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.delimited import parse_delimited
-from fedpriv.data.tabular.files import read_bytes
 from fedpriv.data.tabular.grid import Column, Grid
 from fedpriv.data.tabular.layout import find_layout
 from fedpriv.data.tabular.typed import parse_parquet, parse_workbook
 from fedpriv.data.tabular.words import column_key, counted, listed, shown
+
+_CHARSETS = (*CHARSETS, "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5hkscs")
+"""Not the other Latin code pages, nor the Thai one: chardet mistakes many Windows-1252 files for them."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,17 @@ class Cells:
             f"{setting} names {shown(str(wanted))}, which is not a column of {self.files[0]}: {remedy}"
         )
 
-    def take(self, rows: np.ndarray) -> "Cells":
+    def __getitem__(self, rows: np.ndarray) -> "Cells":
         columns = {name: column.take(rows).compact() for name, column in self.columns.items()}
         return replace(self, columns=columns, file=self.file[rows], rows=self.rows[rows])
 
-    def place(self, row: int) -> str:
-        return f"{self.files[self.file[row]]}, row {self.rows[row]}"
+    def cell(self, name: str, row: int) -> str:
+        text = shown(self.columns[name].text(row))
+        return f"{self.files[self.file[row]]}, row {self.rows[row]}: {text} in column {name}"
 
     def first(self, name: str, values: np.ndarray) -> str:
         """For a message: the first cell of a column that holds one of the flagged `values`."""
-        column = self.columns[name]
-        row = int(np.argmax(values[column.codes]))
-        return f"{self.place(row)}: {shown(column.text(row))} in column {name}"
+        return self.cell(name, int(np.argmax(values[self.columns[name].codes])))
 
 
 def read_cells(
@@ -80,7 +82,8 @@ def read_cells(
     `names` name the columns in order, unless the file's header holds those same names. `header` says whether
     there is one (`None`: find out). `expected` are names known to be in it, which help to find it.
     """
-    data, name = read_bytes(path), path.name
+    name = path.name
+    data = read_bytes(path, lambda packed, size: limits.check_size(name, packed, size, limits.FILE_BYTES))
     given = [column_key(title) for title in names]
     hints = {column_key(title) for title in expected if isinstance(title, str)}
     require(
@@ -95,7 +98,7 @@ def read_cells(
         if data.startswith(b"PK\x03\x04"):
             grid, notes = parse_workbook(data, name, sheet, hints), []
         else:
-            data, notes = to_utf8(data, name, charset)
+            data, notes = _to_utf8(data, name, charset)
             grid = parse_delimited(data, name, separator)
         layout = find_layout(grid, name, header, hints, given)
         titles, rows, notes = layout.header, layout.data, [*notes, *grid.notes, *layout.notes]
@@ -123,6 +126,20 @@ def join_cells(tables: Sequence[Cells]) -> Cells:
         np.concatenate([table.rows for table in tables]),
         notes=_merged_notes(tables),
     )
+
+
+def _to_utf8(data: bytes, name: str, charset: str | None) -> tuple[bytes, list[str]]:
+    """Arrow parses UTF-8. A character set that was only guessed gets a note."""
+    try:
+        text, used = decode(data, _CHARSETS, charset)
+    except UnicodeError:
+        raise InputError(
+            f"{name} is not a CSV, TSV, Parquet or xlsx file, or not {charset or 'UTF-8'} text: "
+            "save it as one of those, or set data.charset."
+        ) from None
+    guessed = charset is None and not used.startswith(("ascii", "utf"))
+    note = f"Check {name}: it is not UTF-8, and was read as {used}. Set data.charset if that is wrong."
+    return text.replace("\0", "").removesuffix("\x1a").encode(), [note] * guessed
 
 
 def _merged_notes(tables: Sequence[Cells]) -> tuple[str, ...]:

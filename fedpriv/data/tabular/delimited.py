@@ -13,12 +13,12 @@ import numpy as np
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.grid import Column, Grid, matches
-from fedpriv.data.tabular.libraries import pa, pa_csv
+from fedpriv.data.tabular.libraries import clevercsv, pa, pa_csv
 from fedpriv.data.tabular.words import listed
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 _USUAL = "\t;|,"
-"""In order of preference: a comma on every line may be a decimal comma, but a tab is no accident."""
+_SNIFFED_BYTES = 1 << 16
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
 _BLOCK_BYTES = 1 << 24
@@ -82,18 +82,17 @@ def _usual_width(data: bytes, separator: str, quoted: bool) -> tuple[int, float]
 
 
 def _find_separator(data: bytes) -> str:
-    shares: dict[str, float] = {}
-    for separator in _USUAL:
-        for quoted in (True, False) if separator == "\t" else (True,):
-            width, share = _usual_width(data, separator, quoted)
-            if width > 1:
-                shares[separator] = max(share, shares.get(separator, 0.0))
-    best = max(shares.values(), default=0.0)
-    if best < 0.5 and re.search(rb"\d +[-\d]", sample := data[:_SAMPLE_BYTES]):
+    """Spaces come last, and only between numbers: CleverCSV would split a column of sentences at them."""
+    sample = data[:_SAMPLE_BYTES]
+    lines = b"\n".join(sample.splitlines()[:_SAMPLE_ROWS])[:_SNIFFED_BYTES]
+    dialect = clevercsv.Sniffer().sniff(lines.decode(errors="ignore"), list(_USUAL))
+    separator = dialect.delimiter if dialect and dialect.delimiter else ","
+    width, share = _usual_width(data, separator, quoted=True)
+    if (width == 1 or share < 0.5) and re.search(rb"\d +[-\d]", sample):
         width, share = _usual_width(_single_spaced(sample), " ", quoted=True)
         if width > 1 and share > 0.9:
             return " "
-    return next((separator for separator, share in shares.items() if share >= 0.9 * best), ",")
+    return separator
 
 
 def _quotes_enclose_cells(data: bytes, name: str, separator: str) -> bool:

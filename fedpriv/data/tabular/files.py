@@ -1,13 +1,11 @@
-"""Finds the files that a path names, and reads their bytes."""
+"""Finds the files that a path names."""
 
 import glob
-import gzip
-import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular import limits
+from fedpriv.data.files import plain_name
 from fedpriv.data.tabular.words import fold, listed
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
@@ -44,39 +42,14 @@ def find_files(
     return files, [f"Not read, as they are not tables: {listed(skipped)}."] if skipped else []
 
 
-def read_bytes(path: Path) -> bytes:
-    """The content of a file, unpacked if it is gzipped, whatever its name."""
-    try:
-        size = path.stat().st_size
-        limits.check_size(path.name, size, size, limits.FILE_BYTES)
-        with path.open("rb") as file:
-            if file.peek(2)[:2] != b"\x1f\x8b":
-                return file.read()
-            pieces, unpacked = [], 0
-            with gzip.open(file) as stream:
-                while piece := stream.read(1 << 22):
-                    unpacked += len(piece)
-                    limits.check_size(path.name, file.tell(), unpacked, limits.FILE_BYTES)
-                    pieces.append(piece)
-            return b"".join(pieces)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InputError(f"{path.name} is a damaged or incomplete gzip file: copy it again.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}): check the path and its owner.") from None
-
-
-def _plain_name(file: Path) -> Path:
-    return Path(file.name.lower().removesuffix(".gz"))
-
-
 def _ending(files: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
-    return [file for file in files if _plain_name(file).suffix in suffixes]
+    return [file for file in files if plain_name(file).suffix.lower() in suffixes]
 
 
 def _refuse_twins(files: Iterable[Path]) -> None:
     seen: dict[tuple[Path, str], Path] = {}
     for file in _ending(files, SUFFIXES):
-        twin = seen.setdefault((file.parent, fold(_plain_name(file).stem)), file)
+        twin = seen.setdefault((file.parent, fold(plain_name(file).stem)), file)
         require(
             twin is file,
             f"{twin.name} and {file.name} look like one table saved twice, "

@@ -9,9 +9,8 @@ import numpy as np
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.tabular.grid import Grid, flags
 from fedpriv.data.tabular.libraries import pc
-from fedpriv.data.tabular.words import MISSING, NO_NUMBER, column_key, counted, fold, listed, shown
+from fedpriv.data.tabular.words import MISSING, NO_NUMBER, TOTAL, column_key, counted, fold, listed, shown
 
-TOTAL = re.compile(r"((grand |sub-? ?)?totals?|summe|gesamt|totale|totaal|итого|合计|合計) ?(:|\(.*\))?")
 _SUMMARY = re.compile(r"(sum|average|mean|median|count):?")
 """May also be a category, so only a row with gaps is taken for a summary."""
 _NUMERIC = re.compile(r"[^\w]{0,3}\d[\d\s.,'/:+-]*(e[+-]?\d+)?[^\w]{0,3}")
@@ -20,7 +19,7 @@ _FOOT_ROWS = 20
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     header: list[str] | None
     data: np.ndarray
     """Indices into the grid's rows."""
@@ -29,7 +28,7 @@ class Layout:
 
 def find_layout(
     grid: Grid, name: str, header: bool | None, expected: Collection[str], names: Sequence[str]
-) -> Layout:
+) -> RowLayout:
     """`expected` are keys that the header should hold; `names` are those given for a file without one."""
     filled = np.zeros(len(grid.rows), dtype=np.int32)
     for column in grid.columns:
@@ -61,7 +60,7 @@ def find_layout(
         for why, found in dropped.items()
         if len(found)
     ]
-    return Layout(titles, rows, notes)
+    return RowLayout(titles, rows, notes)
 
 
 def _absent(cell: str) -> bool:

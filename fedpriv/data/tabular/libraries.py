@@ -2,16 +2,12 @@
 
 from fedpriv.core.errors import InputError
 
-
-def not_installed(error: ImportError) -> InputError:
-    return InputError(f"Reading this file needs {error.name}: install it with `pip install 'fedpriv[data]'`.")
-
-
 try:
+    import clevercsv
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.csv as pa_csv
 except ImportError as error:
-    raise not_installed(error) from None
+    raise InputError(f"A table needs {error.name}: install it with `pip install 'fedpriv[data]'`.") from None
 
-__all__ = ["not_installed", "pa", "pa_csv", "pc"]
+__all__ = ["clevercsv", "pa", "pa_csv", "pc"]

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.data.files import optional_library
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.grid import Column, Grid
-from fedpriv.data.tabular.libraries import not_installed, pa, pc
+from fedpriv.data.tabular.libraries import pa, pc
 from fedpriv.data.tabular.words import column_key, fold, listed, shown
 
 _THREE_DECIMALS = r"^(-?[1-9]\d{0,2}\.\d{3})$"
@@ -100,10 +101,7 @@ def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:
 
 def parse_workbook(data: bytes, name: str, sheet: str | None, expected: Collection[str]) -> Grid:
     """The sheet called `sheet`, or else the only one with the `expected` column names."""
-    try:
-        import openpyxl
-    except ImportError as error:
-        raise not_installed(error) from None
+    openpyxl = optional_library("openpyxl", "data")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive, warnings.catch_warnings(action="ignore"):
             unpacked = sum(member.file_size for member in archive.infolist())

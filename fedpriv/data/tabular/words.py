@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 
 _SPREADSHEET_ERRORS = ("#n/a", "#na", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!")
@@ -12,6 +11,7 @@ MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", *_
 """Mean "no value" in any column."""
 NO_NUMBER = ("-", "--", "–", "—", ".", "..", "none", "nil", "unknown", "missing", *_INFINITIES)
 """Mean "no value" among numbers, dates and user ids, but may be the name of a category."""
+TOTAL = re.compile(r"((grand |sub-? ?)?totals?|summe|gesamt|totale|totaal|итого|合计|合計) ?(:|\(.*\))?")
 
 _INVISIBLE = re.compile(
     "\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
@@ -21,11 +21,11 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)|[+-]?\d([.,]\d+e[+-]?|e[+-])\d
 
 
 def fold(text: str) -> str:
-    """Without differences of letter case, spacing, Unicode form, invisible marks or enclosing quotes."""
+    """Without differences of letter case, spacing, Unicode form, mojibake, invisible marks or outer quotes."""
     if not text.isascii():
-        with suppress(UnicodeError):  # UTF-8 that was once opened as Windows-1252
-            text = text.encode("cp1252").decode()
-        text = unicodedata.normalize("NFKC", text).replace("’", "'")
+        import ftfy
+
+        text = unicodedata.normalize("NFKC", ftfy.fix_encoding(text)).replace("’", "'")
     if not text.isprintable():
         text = _INVISIBLE.sub("", text)
     text = " ".join(text.casefold().split())
@@ -49,6 +49,11 @@ def category_key(text: str) -> str:
     """What a label or a category is matched by. A closing full stop is ignored."""
     folded = fold(text)
     return plain_number(folded.removesuffix(".").rstrip() or folded)
+
+
+def compact_key(text: str) -> str:
+    """The same for texts that differ only in case, spaces, invisible marks, or as `007` and `7.0` do."""
+    return plain_number(fold(text).replace(" ", ""))
 
 
 def column_key(name: object) -> str:

@@ -1,38 +1,59 @@
-"""Reads the files at a path, and keeps the columns that the settings or the schema ask for."""
+"""The settings that say how to read a table, and the role that they or the schema give each column."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
-from fedpriv.data.preprocessing.table_schema import Feature, Measure, Schema
-from fedpriv.data.sources.table import Table
+from fedpriv.data.preprocessing.schema import DateOrder, DecimalMark, Measure, Schema, TableEncoding
+from fedpriv.data.preprocessing.table_records import ColumnRoles, TableRecords, prepare, roles_in
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells, join_cells, read_cells
-from fedpriv.data.tabular.cleaning import Conventions, blank_markers, settle
+from fedpriv.data.tabular.cleaning import Conventions
+from fedpriv.data.tabular.delimited import SEPARATORS
 from fedpriv.data.tabular.words import column_key, listed
+
+ColumnChoice = str | int | list[str | int] | None
+"""One column or several, each by its name or its position from 1."""
+MissingMarks = str | int | float | list[str | int | float]
 
 
 @dataclass(frozen=True)
-class Selection:
-    """The job of each column that is read."""
+class TableSettings:
+    """`conf/data/table.yaml` explains each field."""
 
-    label: str | None
-    user: str | None
-    inputs: tuple[str, ...]
-    measured: tuple[str, ...]
-    """The columns, label included, that may hold numbers or dates."""
-    markers: Mapping[str, tuple[str, ...]]
-    categorical: tuple[str, ...] = ()
-    wanted: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    label: str | int | None = None
+    user: str | int | None = None
+    task: Literal["auto", "classification", "regression"] = "auto"
+    threshold: float | None = None
+    columns: ColumnChoice = None
+    exclude: ColumnChoice = None
+    categorical: ColumnChoice = None
+    missing: MissingMarks | dict[str, MissingMarks] | None = None
+    encoding: TableEncoding = "onehot"
+    names: ColumnChoice = None
+    header: bool | None = None
+    sheet: str | int | None = None
+    separator: str | None = None
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    charset: str | None = None
 
-    @property
-    def needed(self) -> list[str]:
-        return [name for name in (self.label, self.user, *self.inputs) if name is not None]
+    def __post_init__(self) -> None:
+        require(
+            self.threshold is None or self.task != "regression",
+            "data.threshold makes two classes of a number, and data.task=regression does not: remove one.",
+        )
+        mark = self.separator or ""
+        if len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n':
+            one_of("data.separator", self.separator, SEPARATORS)
+        try:
+            codecs.lookup(self.charset or "utf-8")
+        except LookupError:
+            raise InputError(f"data.charset={self.charset} is not known: try cp1252 or utf-16.") from None
 
 
 def as_list(value: Any) -> list[Any]:
@@ -40,14 +61,14 @@ def as_list(value: Any) -> list[Any]:
 
 
 def read_files(
-    table: Table,
+    table: TableSettings,
     files: Sequence[Path],
     schema: Schema | None,
     *,
     labelled: bool = True,
     users: bool = True,
     optional: str | None = None,
-) -> tuple[Cells, Selection]:
+) -> TableRecords:
     """The first file shows what the settings mean; the others must have the same columns.
 
     With a schema and without `users`, no user column is read, except `optional` where the files have it.
@@ -55,7 +76,7 @@ def read_files(
     named = [table.label, table.user, *as_list(table.columns), *as_list(table.categorical)]
     expected = [name for name in named if name is not None]
     if schema is not None:
-        expected += [schema.label.column, *schema.inputs]
+        expected += roles_in(schema, labelled=True).needed
     given = Conventions(table.decimal, table.date_order)
     usual = Conventions(schema.decimal, schema.date_order) if schema else Conventions()
     parts: list[Cells] = []
@@ -71,57 +92,25 @@ def read_files(
             sheet=None if table.sheet is None else str(table.sheet),
         )
         if not parts and schema is None:
-            selection = _from_settings(table, cells, len(files))
+            roles = _from_settings(table, cells, len(files))
         elif not parts and schema is not None:
-            selection = _with_settings(from_schema(schema, labelled=labelled), table, schema, cells, users)
+            roles = _with_settings(roles_in(schema, labelled=labelled), table, schema, cells, users)
             if optional in cells.columns:
-                selection = replace(selection, user=optional)
-        cells = prepare(cells, selection, given, usual, warn=schema is None)
+                roles = replace(roles, user=optional)
+        cells = prepare(cells, roles, given, usual, warn=schema is None)
         rows += len(cells)
         limits.check_shape(f"With {file.name}, the data", rows, len(cells.columns))
         parts.append(cells)
-    return join_cells(parts), selection
-
-
-def prepare(
-    cells: Cells, selection: Selection, given: Conventions, usual: Conventions, *, warn: bool = False
-) -> Cells:
-    """One file's needed columns, with every cell settled."""
-    lacking = [name for name in selection.needed if name not in cells.columns]
-    require(
-        not lacking,
-        f"{cells.files[0]} has no column {listed(lacking)} (it has {listed(list(cells.columns))}): "
-        "add or rename it, or leave it out with data.exclude or in the schema.",
-    )
-    known = {*selection.needed, *selection.ignored}
-    extra = [name for name in cells.columns if warn and name not in known]
-    notes = (f"{cells.files[0]}: dropped {listed(extra)}, which the first file lacks.",) if extra else ()
-    columns = {name: cells.columns[name] for name in selection.needed}
-    cells = replace(cells, columns=columns, notes=cells.notes + notes)
-    markers = {name: marks for name, marks in selection.markers.items() if name != selection.user}
-    return settle(blank_markers(cells, markers), selection.measured, given, usual)
-
-
-def from_schema(schema: Schema, *, labelled: bool) -> Selection:
-    label = schema.label
-    measured = [feature.column for feature in schema.features if _holds_numbers(feature)]
-    measured += [label.column] if labelled and label.classes is None else []
-    markers = {feature.column: feature.missing for feature in schema.features} | {label.column: label.missing}
-    return Selection(label.column if labelled else None, None, tuple(schema.inputs), tuple(measured), markers)
-
-
-def _holds_numbers(feature: Feature) -> bool:
-    """Categories from 1000 up count too, since a file may write them as 1,000."""
-    return isinstance(feature, Measure) or any(
-        len(text) > 3 and text.isdigit() for text in feature.categories
-    )
+    cells, classes = join_cells(parts), schema.label.classes if schema and schema.label else None
+    unwanted = roles.markers.get(roles.user or "", ())
+    return TableRecords(cells, notes=cells.notes, classes=classes or (), unwanted_users=unwanted, roles=roles)
 
 
 def _found(cells: Cells, value: Any, setting: str) -> list[str]:
     return list(dict.fromkeys(cells.find(name, setting) for name in as_list(value)))
 
 
-def _markers(table: Table, cells: Cells, inputs: Sequence[str]) -> dict[str, tuple[str, ...]]:
+def _markers(table: TableSettings, cells: Cells, inputs: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """A number given for all columns marks features only: 0 or 999 may well be a label or a user's id."""
     if isinstance(table.missing, Mapping):
         return {
@@ -135,7 +124,7 @@ def _markers(table: Table, cells: Cells, inputs: Sequence[str]) -> dict[str, tup
     return {name: tuple(map(str, marks)) if name in inputs else words for name in cells.columns}
 
 
-def _from_settings(table: Table, cells: Cells, files: int) -> Selection:
+def _from_settings(table: TableSettings, cells: Cells, files: int) -> ColumnRoles:
     if table.label is None:
         raise InputError(
             f"data.label is missing: name the column to predict, from {listed(list(cells.columns), 40)}."
@@ -171,7 +160,7 @@ def _from_settings(table: Table, cells: Cells, files: int) -> Selection:
             )
     measured = [name for name in inputs if name not in categorical]
     measured += [label] if table.task == "regression" or table.threshold is not None else []
-    return Selection(
+    return ColumnRoles(
         label,
         user,
         tuple(inputs),
@@ -185,8 +174,8 @@ def _from_settings(table: Table, cells: Cells, files: int) -> Selection:
 
 
 def _with_settings(
-    selection: Selection, table: Table, schema: Schema, cells: Cells, users: bool
-) -> Selection:
+    roles: ColumnRoles, table: TableSettings, schema: Schema, cells: Cells, users: bool
+) -> ColumnRoles:
     """A schema decides. A setting that says otherwise is refused rather than ignored."""
 
     def keys(value: Any) -> set[str]:
@@ -195,12 +184,13 @@ def _with_settings(
             cells.find(name, "A setting") if isinstance(name, int) else column_key(name) for name in names
         }
 
-    label, inputs = schema.label, set(schema.inputs)
+    label, inputs = schema.label, set(schema.columns)
+    assert label is not None
     measures = {feature.column for feature in schema.features if isinstance(feature, Measure)}
     agreements = {
-        "label": selection.label is None or keys(table.label) <= {label.column},
+        "label": roles.label is None or keys(table.label) <= {label.column},
         "threshold": table.threshold in (None, label.threshold),
-        "task": table.task in ("auto", schema.task().kind),
+        "task": table.task in ("auto", schema.task_spec.kind),
         "encoding": table.encoding in ("onehot", schema.encoding),
         "columns": table.columns is None or inputs <= keys(table.columns) | keys(table.categorical),
         "exclude": not inputs & keys(table.exclude),
@@ -208,13 +198,13 @@ def _with_settings(
     }
     for key, agrees in agreements.items():
         require(agrees, f"data.{key} disagrees with the schema: leave it out, or change the schema.")
-    own = _markers(table, cells, schema.inputs)
-    markers = {name: (*selection.markers.get(name, ()), *own.get(name, ())) for name in cells.columns}
+    own = _markers(table, cells, schema.columns)
+    markers = {name: (*roles.markers.get(name, ()), *own.get(name, ())) for name in cells.columns}
     user = None
     if users and (named := schema.user if table.user is None else table.user) is not None:
         user = cells.find(named, "The schema's user" if table.user is None else "data.user")
-        require(user not in selection.needed, f"Column {user} is the user id: take it out of the schema.")
-    selection = replace(selection, user=user, markers=markers)
-    unused = [name for name in cells.columns if name not in selection.needed]
+        require(user not in roles.needed, f"Column {user} is the user id: take it out of the schema.")
+    roles = replace(roles, user=user, markers=markers)
+    unused = [name for name in cells.columns if name not in roles.needed]
     notes = (f"Dropped columns that the schema does not list: {listed(unused, 40)}.",) if unused else ()
-    return replace(selection, notes=notes)
+    return replace(roles, notes=notes)

@@ -8,7 +8,7 @@ import numpy as np
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data import SOURCES
 from fedpriv.data.base import DataRequest
-from fedpriv.data.partitions import Auto
+from fedpriv.data.partitions import NaturalOrDirichlet
 
 HEADER = ["user id", "age", "income", "city", "joined", "score", "outcome"]
 
@@ -67,7 +67,7 @@ def source(path, **settings):
 
 
 def load(path, *, population=None, validation=None, **settings):
-    request = DataRequest(population, Auto(), validation, PublicStream.from_seed(0))
+    request = DataRequest(population, NaturalOrDirichlet(), validation, PublicStream.from_seed(0))
     return source(path, **{"label": "outcome", "user": "user id", **settings}).load(request)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedpriv.data.tabular.cells import read_cells
-from tests.data.table.tables import features, load
+from tests.data.tables import features, load
 
 FOLDER = Path(os.environ.get("FEDPRIV_TEST_DATA", ""))
 pytestmark = pytest.mark.skipif(

@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.preprocessing.rows import decode_predictions, encode_rows
-from tests.data.table.tables import HEADER, changed, clean_rows, load, result, source, write
+from fedpriv.data.preprocessing.encode import encode
+from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.table_records import python_records
+from tests.data.tables import HEADER, changed, clean_rows, load, result, source, write
 
 SCHEMA = """
 format: 1
@@ -22,6 +24,11 @@ ROWS = "city,age,user id,joined,outcome\nno,50,1,2023-01-04,NA\n7,99,2,,yes\nOsl
 INPUTS = [[1, 0, 1, 1, 0], [2, 0, 0, 0, 1], [0, 1, -2, 0, 0]]
 
 
+def encode_rows(values, rows):
+    schema = parse_schema(values, "table")
+    return encode(python_records(rows, schema), schema, [], labelled=False).x
+
+
 @pytest.fixture
 def schema(tmp_path):
     return write(tmp_path / "schema.yaml", SCHEMA)
@@ -31,7 +38,6 @@ def test_a_public_schema_decides_everything(file, schema):
     data = load(write(file, ROWS), schema=schema, label=None, user=None, test_fraction=0)
     assert (data.clients.x.tolist(), data.clients.y.tolist()) == (INPUTS[:2], [2, 1])
     assert (data.clients.population, data.task.class_names, data.caveats) == (2, ("no", "yes", "NA"), ())
-    assert decode_predictions(data.schema, [[0, 3, 1]]).tolist() == ["yes"]
 
 
 def test_a_device_drops_unlabelled_rows_and_a_prediction_keeps_them(file, schema, caplog):
@@ -80,7 +86,7 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
     ("old", "new", "message"),
     [
         ("format: 1", "format: 2", "reads format 1"),
-        ("source: table", "source: text", "does not describe a table"),
+        ("source: table", "source: text", "is for data=text, not data=table"),
         ("max: 60", "max: 20", "feature 1: min must be below max"),
         ("max: 60", "max: .nan", "feature 1"),
         ("max: 60", "max: 60, max: 70", "given twice"),
@@ -91,6 +97,7 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
         ("column: city", "column: town", "no column town"),
         ("classes:", "threshold: 1, classes:", "exactly one of"),
         ("[no, yes, NA]", "[no, NA]", "row 3: 'yes' in column outcome is not one of the classes"),
+        ("user: User ID", "std: [2]", "std: no such key for data=table"),
         ("features:", "features: [", "neither JSON nor YAML"),
     ],
 )

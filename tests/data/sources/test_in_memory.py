@@ -6,7 +6,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.sources.in_memory import gather
-from tests.data.sources import of_client, request, said, sizes
+from tests.data.helpers import of_client, request, said, sizes
 
 X, Y = torch.arange(40.0).reshape(20, 2), torch.arange(20) % 2
 WHOLE = TensorDataset(X, Y)
@@ -62,7 +62,7 @@ def test_a_subset_reads_its_own_rows_and_no_others():
 
 def test_users_of_a_mapping_are_in_order_and_spellings_merge():
     data = federated({"bob": (X[:1], Y[:1]), "Ann": (X[1:3], Y[1:3]), "ann ": (X[3:6], Y[3:6])})
-    assert sizes(data) == [5, 1] and said(data.notes, "Merged 1 user")
+    assert sizes(data) == [5, 1] and said(data.notes, "Merged 1 other spelling")
 
 
 def test_shared_rows_are_declared():

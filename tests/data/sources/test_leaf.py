@@ -5,7 +5,7 @@ import pytest
 
 from fedpriv.core.errors import InputError
 from fedpriv.data.sources import leaf
-from tests.data.sources import load, of_client, packed, real, sizes, source, write
+from tests.data.helpers import load, of_client, packed, real, sizes, source, write
 
 
 def shard(**users):

@@ -9,7 +9,7 @@ import pytest
 from fedpriv.core.errors import InputError
 from fedpriv.data.sources import fashion
 from simulations.make_fashion_mini import ASSET, shrink
-from tests.data.sources import load, packed, source, write
+from tests.data.helpers import load, packed, source, write
 
 
 def test_the_miniature_set_is_whole_and_normalised():

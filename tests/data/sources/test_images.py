@@ -6,7 +6,7 @@ from PIL import Image
 
 from fedpriv.core.errors import InputError
 from fedpriv.data.sources import images
-from tests.data.sources import load, of_client, said, sizes, source, write
+from tests.data.helpers import load, of_client, said, sizes, source, write
 
 
 def draw(path, colour="red", mode="RGB", size=(12, 9)):

@@ -13,7 +13,7 @@ from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import read_cells
 from fedpriv.data.tabular.dates import read_dates
 from fedpriv.data.tabular.numbers import read_numbers
-from tests.data.table.tables import write
+from tests.data.tables import write
 
 
 def test_stray_quotes_and_odd_line_breaks_lose_no_rows(file):
@@ -42,6 +42,26 @@ def test_other_scripts_are_guessed_aloud_or_named(file):
     assert "data.charset" in read_cells(file).notes[0]
     write(file, "city,n\nŁódź,1\n".encode("cp1250"))
     assert read_cells(file, charset="cp1250").columns["city"].texts() == ["Łódź"]
+
+
+@pytest.mark.parametrize(
+    ("charset", "words"),
+    [
+        ("cp1252", "Ærø it’s"),
+        ("cp1253", "Αθήνα Θεσσαλονίκη"),
+        ("cp1255", "ירושלים חיפה"),
+        ("cp1256", "القاهرة بغداد"),
+        ("cp932", "東京都 大阪府 さいたま市"),
+        ("gb18030", "北京市 上海市"),
+        ("cp949", "서울 부산"),
+        ("big5", "臺北市 高雄市"),
+        ("utf-32", "Łódź 東京"),
+    ],
+)
+def test_a_character_set_is_found(charset, words, file):
+    cells = words.split() * 10
+    write(file, ("word,n\n" + "".join(f"{cell},1\n" for cell in cells)).encode(charset))
+    assert read_cells(file).columns["word"].texts() == cells
 
 
 def test_numbers():

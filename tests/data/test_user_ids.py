@@ -1,9 +1,14 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fedpriv.core.errors import InputError
+from fedpriv.data.sources.in_memory import gather
 from fedpriv.data.user_ids import user_keys
-from tests.data.table.tables import HEADER, as_text, changed, clean_rows, load, said, write
+from tests.data import helpers
+from tests.data.tables import HEADER, as_text, changed, clean_rows, load, said, write
 
 
 @pytest.mark.parametrize(
@@ -17,6 +22,36 @@ from tests.data.table.tables import HEADER, as_text, changed, clean_rows, load, 
 )
 def test_spellings_of_one_person_are_one_user(spellings):
     assert len(set(user_keys(spellings))) == 1
+
+
+IDS = ["1,234", "1234", "77", "88", "Ann Lee", "annlee"]
+
+
+def users_from(form, folder, rules):
+    rows = [{"user": user, "text": "ab"[i % 2], "y": i % 2} for i, user in enumerate(IDS)]
+    if form == "python":
+        return gather({user: (np.zeros((1, 1)), np.zeros(1)) for user in IDS}, None, rules).users
+    name, keys = form.split()[0], {"user": "user", "label": "y"}
+    if form == "text jsonl":
+        path = write(folder / "a.jsonl", "\n".join(map(json.dumps, rows)))
+    elif form == "npz":
+        np.savez(path := folder / "a.npz", x=np.arange(6), y=np.arange(6) % 2, user=np.array(IDS))
+    elif form == "leaf":
+        users = {row["user"]: {"x": [[1]], "y": [row["y"]]} for row in rows}
+        path, keys = write(folder / "a.json", json.dumps({"user_data": users})), {}
+    else:
+        path = write(folder / "a.csv", [list(rows[0]), *(row.values() for row in rows)])
+    source = helpers.source(name, path=path, test_fraction=0, **keys)
+    return source.load(replace(helpers.request(), rules=rules)).clients.population
+
+
+@pytest.mark.parametrize(
+    ("form", "under_version_1"),
+    [("table", 5), ("text csv", 4), ("text jsonl", 5), ("npz", 5), ("leaf", 5), ("python", 5)],
+)
+def test_every_source_finds_the_same_users_and_an_old_run_keeps_its_own(form, under_version_1, tmp_path):
+    assert users_from(form, tmp_path, rules=2) == 4
+    assert users_from(form, tmp_path, rules=1) == under_version_1
 
 
 def test_long_ids_stay_apart():
@@ -35,7 +70,7 @@ def test_ids_that_cannot_be_placed_are_refused(file):
 def test_a_row_without_an_id_is_nobodys(mark, file):
     data = load(write(file, changed("user id", lambda _: mark, every=9)), missing="Guest", test_fraction=0)
     assert (data.clients.population, data.clients.examples) == (25, 66)
-    assert "Dropped 9 rows with no user id" in said(data)
+    assert f"Dropped 9 of 75 records with {'a' if mark == 'guest' else 'no'} user id" in said(data)
 
 
 def test_merged_and_similar_ids_are_reported(file):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedpriv.core.errors import InputError
-from tests.data.sources import load, of_client, request, source
+from tests.data.helpers import load, of_client, request, source
 
 
 def test_a_billion_clients_cost_no_memory():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import NO_TARGET, PADDING
-from fedpriv.data.preprocessing.tokens import START, UNKNOWN, Encoder
+from fedpriv.data.preprocessing.tokens import START, UNKNOWN, VocabularyEncoder
 from fedpriv.data.sources import text
-from tests.data.sources import load, of_client, real, said, sizes, source, write
+from tests.data.helpers import load, of_client, real, said, sizes, source, write
 
 load_all = partial(load, "text", test_fraction=0)
 ROWS = [("Ann", "Good café", "pos"), ("bo", "bad, bad", "neg"), (" ANN ", "isn't bad", "Pos ")]
@@ -87,7 +87,7 @@ def test_entries_of_a_folder_are_users_or_classes(tmp_path):
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.text("abc?", max_size=12), max_size=5), st.integers(1, 5))
 def test_each_known_token_is_a_target_once_and_follows_its_input(texts, length):
-    x, y, origins = Encoder("abc", "character", length).windows(texts)
+    x, y, origins = VocabularyEncoder("abc", "character", length).windows(texts)
     for index, words in enumerate(texts):
         ids = [{"a": 3, "b": 4, "c": 5, "?": UNKNOWN}[letter] for letter in words]
         padding = -len(ids) % length

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.data.table.tables import clean_rows, load, result, write
+from tests.data.tables import clean_rows, load, result, write
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from fedpriv.core.errors import InputError
-from tests.data.table.tables import HEADER, as_text, changed, clean_rows, load, result, said, write
+from tests.data.tables import HEADER, as_text, changed, clean_rows, load, result, said, write
 
 ROWS = clean_rows()
 TEXT = as_text(ROWS)
@@ -38,7 +38,6 @@ FORMS = {
     "UTF-16": as_text(ROWS, "\t").encode("utf-16"),
     "UTF-16 unmarked": TEXT.encode("utf-16-be"),
     "Windows-1252": TEXT.encode("cp1252"),
-    "two character sets": "".join(LINES[:40]).encode() + "".join(LINES[40:]).encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", TEXT),
     "gzip": gzip.compress(TEXT.encode()),
     "titles": "Survey 2024\nExported by,Ann\n\n" + TEXT,
@@ -69,6 +68,21 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_gives_the_clean_result(form, file, clean):
     assert result(load(write(file, FORMS[form]))) == clean
+
+
+def test_joined_exports_in_two_character_sets_are_flagged_and_read_by_the_setting(file, clean):
+    write(file, "".join(LINES[:40]).encode() + "".join(LINES[40:]).encode("cp1252"))
+    assert "Check people.csv: it is not UTF-8" in said(load(file))
+    assert result(load(file, charset="cp1252")) == clean
+
+
+def test_a_byte_order_mark_overrides_the_setting(file, clean):
+    assert result(load(write(file, TEXT.encode("utf-16")), charset="cp1250")) == clean
+
+
+def test_pounds_in_windows_1252_are_numbers(file, clean):
+    rows = changed("income", lambda text: f"£{text}")
+    assert result(load(write(file, as_text(rows).encode("cp1252")))) == clean
 
 
 def typed_rows():

@@ -5,7 +5,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import Examples
 from fedpriv.data.split import federate
-from tests.data.sources import of_client, request, said, sizes
+from tests.data.helpers import of_client, request, said, sizes
 
 TASK = TaskSpec("classification", (2,), 2)
 
@@ -94,7 +94,6 @@ def test_a_regression_is_skewed_by_its_target():
         ([3, 3], {}, "One user cannot be split"),
         ([1, 2], {"hold_out": "rows"}, "No user has rows to spare"),
         ([1, 2], {"test": examples([])}, "test set holds no examples"),
-        ([1, 2], {"test_fraction": 1}, "data.test_fraction"),
     ],
 )
 def test_refusals(owners, keys, message):

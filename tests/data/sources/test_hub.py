@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fedpriv.core.errors import InputError
-from tests.data.sources import load, of_client, said, sizes, source
+from tests.data.helpers import load, of_client, said, sizes, source
 
 
 @pytest.fixture

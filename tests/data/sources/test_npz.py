@@ -7,7 +7,7 @@ import pytest
 
 from fedpriv.core.errors import InputError
 from fedpriv.data import files
-from tests.data.sources import load, said, sizes, source, write
+from tests.data.helpers import load, said, sizes, source, write
 
 X = np.random.default_rng(0).normal([5, -300, 2], [1, 50, 0], (40, 3))
 Y = np.array([2, 10, 10, 2] * 10)
@@ -59,7 +59,7 @@ def test_one_person_is_never_two_users(archive):
     names = ["Ann Lee", " ann  lee", "ANNLEE", "Ann\u00a0Lee\u200b", "7", "007", "7.0", "Bo", "", "NA"]
     data = load("npz", path=archive(user=np.array(names * 4)), test_fraction=0)
     assert sorted(sizes(data)) == [4, 12, 16]
-    assert said(data.notes, "Merged 5 user")
+    assert said(data.notes, "Merged 5 other spellings")
     assert said(data.notes, "Dropped 8 of 40 records with no user")
 
 
@@ -69,7 +69,7 @@ def test_rows_with_nan_are_dropped_and_counted(archive):
     data = load("npz", path=archive(x=x, y=y), test_fraction=0)
     assert data.clients.examples == 38
     assert said(data.notes, "1 of 40 records with a NaN")
-    assert said(data.notes, "1 of 40 records with no label")
+    assert said(data.notes, "1 of 39 records with no label")
 
 
 def test_fractional_labels_are_a_regression(archive):
@@ -123,10 +123,10 @@ def test_bad_archives_are_refused(archive, arrays, keys, message):
     [
         ({"format": 2}, "format 1"),
         ({"source": "text"}, "for data=text"),
-        ({"classes": ["2", "3"]}, "'10' is not among"),
-        ({"classes": ["2", "2"]}, "repeats"),
-        ({"std": [0]}, "schema.std"),
-        ({"mean": [1, 2]}, "schema.mean"),
+        ({"classes": ["2", "3"]}, "'10' is not one of the classes"),
+        ({"classes": ["2", "2"]}, "listed twice"),
+        ({"std": [0]}, "std, 0: Input should be greater"),
+        ({"mean": [1, 2]}, "mean must hold"),
         ({"input_shape": [4], "mean": [0], "std": [1]}, "shape"),
         ({"clases": []}, "did you mean schema.classes"),
     ],

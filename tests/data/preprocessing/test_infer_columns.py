@@ -6,10 +6,9 @@ import pytest
 import yaml
 
 from fedpriv.core.errors import InputError
-from fedpriv.data.preprocessing.rows import decode_predictions
 from fedpriv.data.sources.table import Table
 from fedpriv.data.tabular import limits
-from tests.data.table.tables import changed, clean_rows, features, load, said, with_column, write
+from tests.data.tables import changed, clean_rows, features, load, said, with_column, write
 
 IDENTIFIERS = {
     "rownames": lambda i: i % 7,
@@ -88,13 +87,14 @@ def test_a_numeric_label_is_a_threshold_or_a_regression(file):
     assert "age" not in features(data)
     data = load(file, label="age", task="regression")
     assert (data.task.kind, data.clients.y.dtype) == ("regression", np.float32)
-    np.testing.assert_allclose(decode_predictions(data.schema, data.clients.y), ages, atol=1e-4)
+    center, scale = data.held_out.unit
+    np.testing.assert_allclose(center + scale * data.clients.y[:, 0], ages, atol=1e-4)
 
 
 def test_rows_without_a_label_are_dropped_aloud(file):
     data = load(write(file, changed("outcome", lambda _: "?", every=25)))
     assert data.task.class_names == ("no", "yes")
-    assert "Dropped 3 rows with no label, such as people.csv, row 2" in said(data)
+    assert "Dropped 3 of 75 records with no label, such as people.csv, row 2" in said(data)
 
 
 @pytest.mark.parametrize(

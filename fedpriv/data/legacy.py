@@ -1,0 +1,10 @@
+"""What version 1 of the rules (release 0.1) did differently. Only a run that began under it comes here."""
+
+from fedpriv.data.user_ids import UserRule, user_keys, without_number_formats, without_spaces
+
+
+def user_rule(rules: int, *, table: bool = False, ids_from_table: bool = False) -> UserRule:
+    """Version 1 kept `Ann Lee` and `AnnLee` apart in a table, and `1,234` and `1234` apart outside one."""
+    if rules == 1 and table:
+        return without_number_formats
+    return without_spaces if rules == 1 and not ids_from_table else user_keys

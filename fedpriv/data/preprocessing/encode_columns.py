@@ -1,0 +1,80 @@
+"""The part of `encode` for a table: its columns as one-hot features or as ids."""
+
+import numpy as np
+
+from fedpriv.core.errors import require
+from fedpriv.data.preprocessing.schema import Category, Measure, Schema
+from fedpriv.data.tabular import limits
+from fedpriv.data.tabular.cells import Cells
+from fedpriv.data.tabular.cleaning import absent, measurements
+from fedpriv.data.tabular.words import category_key, counted, listed
+
+
+def encode_features(cells: Cells, schema: Schema, notes: list[str]) -> np.ndarray:
+    """float32 [n, width], or int64 [n, columns] under `encoding: ids`."""
+    ids = schema.encoding == "ids"
+    if not ids:
+        _check_size(len(cells), schema)
+    x = np.zeros((len(cells), *schema.task_spec.input_shape), np.int64 if ids else np.float32)
+    gaps, offset = [], 0
+    for index, feature in enumerate(schema.features):
+        if isinstance(feature, Category):
+            slots = _category_slots(cells, feature, notes)
+            empty = absent(cells.columns[feature.column].values, numeric=False)
+            lacking = empty[cells.columns[feature.column].codes] & (slots < 0)
+            if not ids:
+                known = np.flatnonzero(slots >= 0)
+                x[known, offset + slots[known]] = 1
+        else:
+            numbers = measurements(cells, feature.column, feature.type)
+            lacking = np.isnan(numbers)
+            if ids:
+                slots = np.where(lacking, -1, np.searchsorted(feature.cuts(), numbers, side="right"))
+            else:
+                x[:, offset] = np.where(lacking, 0, _scaled(cells, feature, numbers, notes))
+                if feature.flag_missing:
+                    x[:, offset + 1] = lacking
+        if ids:
+            x[:, index] = offset + 1 + slots
+        if lacking.any():
+            gaps.append(f"{feature.column} ({lacking.sum():,})")
+        offset += feature.width(schema.encoding)
+    if gaps:
+        notes.append(f"Rows kept with a missing value: {listed(gaps, 30)}.")
+    return x
+
+
+def _category_slots(cells: Cells, feature: Category, notes: list[str]) -> np.ndarray:
+    column = cells.columns[feature.column]
+    known = {category_key(text): index for index, text in enumerate(feature.categories)}
+    slots = np.array([known.get(category_key(text), -1) for text in column.values.to_pylist()], np.int64)
+    unknown = (slots < 0) & ~absent(column.values, numeric=False)
+    if unknown.any():
+        notes.append(
+            f"{cells.first(feature.column, unknown)} is not a known category, and counts as missing "
+            f"({counted(column.counts()[unknown].sum(), 'such row')})."
+        )
+    return np.asarray(slots[column.codes])
+
+
+def _scaled(cells: Cells, feature: Measure, numbers: np.ndarray, notes: list[str]) -> np.ndarray:
+    low, high, center, scale = feature.scaling()
+    outside = np.count_nonzero((numbers < low) | (numbers > high))
+    if outside > 0.05 * len(numbers):
+        notes.append(
+            f"Check column {feature.column} of {cells.files[0]}: "
+            f"{counted(int(outside), 'value')} fell outside "
+            f"{feature.min} to {feature.max}, and were moved to the nearer end."
+        )
+    return np.asarray((np.clip(numbers, low, high) - center) / scale)
+
+
+def _check_size(rows: int, schema: Schema) -> None:
+    widest = max(schema.features, key=lambda feature: feature.width("onehot"))
+    require(
+        schema.width <= limits.FEATURES and 4 * rows * schema.width <= limits.FEATURE_BYTES,
+        f"{rows:,} rows of {schema.width:,} features pass the limits of {limits.FEATURES:,} features and "
+        f"{limits.FEATURE_BYTES / 1e9:g} GB. "
+        f"Column {widest.column} makes {widest.width('onehot'):,} of them: "
+        "use data.encoding=ids, or leave columns out with data.exclude.",
+    )

@@ -1,0 +1,274 @@
+"""The schema: everything that turns a record into a model's input and target, as JSON that can be published."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from fedpriv.core.components import unknown_setting
+from fedpriv.core.errors import InputError, require
+from fedpriv.core.task import TaskSpec
+from fedpriv.data.files import MIB, existing, read_text
+from fedpriv.data.preprocessing import subwords
+from fedpriv.data.preprocessing.tokens import RESERVED, TokenUnit
+from fedpriv.data.tabular import limits
+from fedpriv.data.tabular.words import category_key, column_key, listed
+
+FORMAT = 1
+BINS = 16
+"""How many ids stand for a number under `encoding: ids`, unless the schema gives `edges`."""
+_MOST_BYTES = 64 * MIB
+_TABLE_KEYS = {"inferred", "encoding", "user", "names", "decimal", "date_order", "label", "features"}
+
+Spelling = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
+ColumnKey = Annotated[str, BeforeValidator(lambda v: column_key(v) if isinstance(v, str | int) else v)]
+TableEncoding = Literal["onehot", "ids"]
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["day_first", "month_first"]
+
+
+class _SchemaEntry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Category(_SchemaEntry):
+    column: ColumnKey
+    type: Literal["category"]
+    categories: tuple[Spelling, ...] = Field(min_length=1)
+    missing: tuple[Spelling, ...] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_distinct([category_key(text) for text in self.categories])
+        return self
+
+    def width(self, encoding: str) -> int:
+        return len(self.categories) + (encoding == "ids")
+
+
+class Measure(_SchemaEntry):
+    """A number or a date: clipped to [min, max], less `center`, over `scale` (in days, for a date)."""
+
+    column: ColumnKey
+    type: Literal["number", "date"]
+    min: float | str
+    max: float | str
+    center: float | str | None = None
+    scale: PositiveFloat | None = None
+    flag_missing: bool = False
+    edges: tuple[float | str, ...] | None = None
+    missing: tuple[Spelling, ...] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        low, high, _, _ = self.scaling()
+        if not low < high:
+            raise ValueError("min must be below max")
+        if any(a >= b for a, b in pairwise(self.cuts())):
+            raise ValueError("edges must rise")
+        return self
+
+    def scaling(self) -> tuple[float, float, float, float]:
+        """Low, high, center and scale. By default the range becomes −2 to 2."""
+        low, high = self._number(self.min), self._number(self.max)
+        center = (low + high) / 2 if self.center is None else self._number(self.center)
+        return low, high, center, self.scale or (high - low) / 4
+
+    def cuts(self) -> np.ndarray:
+        if self.edges is not None:
+            return np.array([self._number(edge) for edge in self.edges])
+        return np.linspace(*self.scaling()[:2], BINS + 1)[1:-1]
+
+    def width(self, encoding: str) -> int:
+        return len(self.cuts()) + 2 if encoding == "ids" else 1 + self.flag_missing
+
+    def _number(self, value: float | str) -> float:
+        from fedpriv.data.tabular.dates import read_dates
+        from fedpriv.data.tabular.libraries import pa
+
+        number = read_dates(pa.array([str(value)]))[0] if self.type == "date" else float(value)
+        if not np.isfinite(number) or (self.type == "date" and not str(value)[:4].isdigit()):
+            raise ValueError(
+                f"{value} is not a {'date such as 2024-01-31' if self.type == 'date' else 'number'}"
+            )
+        return float(number)
+
+
+Feature = Category | Measure
+
+
+class LabelColumn(_SchemaEntry):
+    """One of `classes`; class 1 from `threshold` up; or, for regression, less `center` and over `scale`."""
+
+    column: ColumnKey
+    classes: tuple[Spelling, ...] | None = Field(default=None, min_length=2, max_length=limits.CLASSES)
+    threshold: float | None = None
+    center: float = 0.0
+    scale: PositiveFloat | None = None
+    missing: tuple[Spelling, ...] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(value is not None for value in (self.classes, self.threshold, self.scale)) != 1:
+            raise ValueError("give exactly one of classes, threshold and scale (for regression)")
+        _check_distinct([category_key(text) for text in self.classes or ()])
+        return self
+
+
+class Schema(_SchemaEntry):
+    """The inputs are a table's columns (`features`), text (`tokens`), or else an array (`mean` and `std`)."""
+
+    format: int
+    source: str
+    inferred: bool = False
+    """Whether a table's came from private rows. Saving it and passing it back does not make it public."""
+    encoding: TableEncoding = "onehot"
+    user: ColumnKey | None = None
+    names: tuple[ColumnKey, ...] = ()
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    label: LabelColumn | None = None
+    features: tuple[Annotated[Feature, Field(discriminator="type")], ...] = ()
+
+    task: Literal["classification", "regression", "next_token"] | None = None
+    input_shape: tuple[PositiveInt, ...] = ()
+    """For text, the one length that examples are cut or padded to."""
+    classes: tuple[Spelling, ...] = Field(default=(), max_length=limits.CLASSES)
+    targets: PositiveInt = 1
+    """Of a regression."""
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[PositiveFloat, ...] = (1.0,)
+    """Inputs become (x − mean) / std. Each holds one number, or one for every input value."""
+    tokens: Literal[TokenUnit, "subword"] | None = None
+    vocabulary: tuple[Spelling, ...] = ()
+    tokenizer: str = Field(default="", repr=False)
+    """For subwords, in place of a vocabulary: a pretrained model's tokenizer.json."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        table = self.source == "table"
+        for key in ("label", "features") if table else ("task", "input_shape"):
+            require(bool(getattr(self, key)), f"{key} is missing")
+        for key in self.model_fields_set - {"format", "source"}:
+            require((key in _TABLE_KEYS) == table, f"{key}: no such key for data={self.source}")
+        _check_distinct(
+            [*self.columns, *filter(None, (self.label.column if self.label else None, self.user))]
+        )
+        _check_distinct(self.classes)
+        _check_distinct(self.vocabulary)
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            fits = len(values) in (1, math.prod(self.input_shape))
+            require(fits, f"{key} must hold one number, or one for each input value")
+        require(self.task != "classification" or len(self.classes) > 1, "classes must list two or more")
+        if self.tokens or self.task == "next_token":
+            known = self.tokenizer if self.tokens == "subword" else self.vocabulary
+            whole = bool(self.tokens and known) and len(self.input_shape) == 1
+            require(whole, "text needs tokens, a vocabulary and a length as input_shape")
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.column for feature in self.features]
+
+    @property
+    def width(self) -> int:
+        """A table's count of one-hot features, or of ids."""
+        return sum(feature.width(self.encoding) for feature in self.features)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        if (label := self.label) is None:
+            return self.classes if self.task == "classification" else ()
+        if label.threshold is not None:
+            return f"{label.column} < {label.threshold:.12g}", f"{label.column} >= {label.threshold:.12g}"
+        return label.classes or ()
+
+    @property
+    def unit(self) -> tuple[float, float]:
+        """The centre and the scale of a regression target."""
+        return (self.label.center, self.label.scale) if self.label and self.label.scale else (0.0, 1.0)
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        kind = self.task or ("classification" if self.class_names else "regression")
+        tokens = (*RESERVED, *self.vocabulary) if self.tokens else ()
+        if self.tokens == "subword":
+            tokens = subwords.spellings(self.tokenizer)
+        names = tokens if kind == "next_token" else self.class_names
+        shape, ids = self.input_shape or (self.width,), len(tokens)
+        if self.encoding == "ids":
+            shape, ids = (len(self.features),), self.width
+        return TaskSpec(kind, shape, len(names) or self.targets, names, ids, bool(tokens))
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def parse_schema(values: Any, source: str, origin: str = "The schema") -> Schema:
+    require(isinstance(values, Mapping), f"{origin} is not a schema: start from a run's schema.json.")
+    require(
+        str(values.get("format")) == str(FORMAT),
+        f"{origin} has format {values.get('format')}, and this version reads format {FORMAT}: "
+        "correct it, or upgrade fedpriv.",
+    )
+    require(
+        values.get("source") == source,
+        f"{origin} is for data={values.get('source')}, not data={source}: change data, or its `source`.",
+    )
+    for key in values.keys() - Schema.model_fields.keys():
+        raise unknown_setting(f"schema.{key}", [f"schema.{known}" for known in Schema.model_fields])
+    try:
+        return Schema.model_validate(values)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = [str(part) for part in first["loc"]]
+        if place[:1] == ["features"] and len(place) > 1:
+            place = [f"feature {int(place[1]) + 1}", *place[3:4]]
+        cause = first["msg"].removeprefix("Value error, ")
+        cause = "no such key" if first["type"] == "extra_forbidden" else cause
+        raise InputError(f"{', '.join([origin, *place])}: {cause}. Correct the schema.") from None
+
+
+def read_schema(path: str, source: str) -> Schema:
+    """From JSON or YAML. YAML's words stay text, so that the category `no` does not become `false`."""
+    file = existing("data.schema", path)
+    text = read_text(file, _MOST_BYTES)
+    try:
+        try:
+            values = json.loads(text)
+        except json.JSONDecodeError:
+            values = yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"data.schema={path} is neither JSON nor YAML ({cause}): correct it.") from None
+    return parse_schema(values, source, file.name)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Builds only text, lists and mappings. A key set to `null` is left out."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.YAMLError(f"a key is given twice near line {node.start_mark.line + 1}")
+        return {key: value for key, value in mapping.items() if value not in ("null", "~", "")}
+
+
+def _check_distinct(keys: Sequence[str]) -> None:
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"{listed(twice)} is listed twice")

@@ -1,0 +1,117 @@
+"""A table's rows as records: the job of each column, and the cells of those that are needed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedpriv.core.errors import require
+from fedpriv.data.preprocessing.records import RecordField, Records
+from fedpriv.data.preprocessing.schema import Feature, Measure, Schema
+from fedpriv.data.tabular.cells import Cells
+from fedpriv.data.tabular.cleaning import Conventions, absent, blank_markers, measurements, settle
+from fedpriv.data.tabular.grid import Column
+from fedpriv.data.tabular.typed import python_columns
+from fedpriv.data.tabular.words import category_key, listed
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    label: str | None
+    user: str | None
+    inputs: tuple[str, ...]
+    measured: tuple[str, ...]
+    """The columns, label included, that may hold numbers or dates."""
+    markers: Mapping[str, tuple[str, ...]]
+    """Further marks for "no value"."""
+    categorical: tuple[str, ...] = ()
+    wanted: tuple[str, ...] = ()
+    """Named by the user, and so kept even if they look like identifiers."""
+    ignored: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def needed(self) -> list[str]:
+        return [name for name in (self.label, self.user, *self.inputs) if name is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableRecords(Records):
+    """The labels and the user ids are columns of `inputs`."""
+
+    roles: ColumnRoles
+
+    def has(self, field: RecordField) -> bool:
+        return getattr(self.roles, field) is not None
+
+    def spelt(self, field: RecordField) -> tuple[list[str], np.ndarray]:
+        column = self.inputs.columns[getattr(self.roles, field)]
+        return column.values.to_pylist(), column.codes
+
+    def label_numbers(self) -> np.ndarray:
+        return measurements(self.inputs, str(self.roles.label))[:, None]
+
+    def example(self, field: RecordField, among: np.ndarray) -> str:
+        return str(self.inputs.cell(getattr(self.roles, field), int(among.argmax())))
+
+    def faults(self) -> dict[str, np.ndarray]:
+        """A class that the schema lists is never taken for a missing value."""
+        column = self.inputs.columns[self.roles.label]
+        lacking = absent(column.values, numeric=self.roles.label in self.roles.measured)
+        classes = set(map(category_key, self.classes))
+        for index in np.flatnonzero(lacking):
+            lacking[index] = category_key(column.values[index].as_py()) not in classes
+        return {"no label": lacking[column.codes]}
+
+    def _such_as(self, field: RecordField, among: np.ndarray) -> str:
+        return f", such as {self.example(field, among)}"
+
+
+def python_records(rows: Any, schema: Schema) -> TableRecords:
+    """From a pandas frame, an Arrow table, a list of mappings, or a mapping of columns."""
+    columns, roles = python_columns(rows), roles_in(schema, labelled=False)
+    lengths = {len(column.codes) for column in columns.values()}
+    require(len(lengths) <= 1, "The columns differ in length: give each a value for every row.")
+    if not (count := max(lengths, default=0)):
+        columns = dict.fromkeys(roles.inputs, Column.of([]))
+    cells = Cells(columns, ("The input",), np.zeros(count, np.int32), np.arange(1, count + 1), separator=",")
+    usual = Conventions(schema.decimal, schema.date_order)
+    return TableRecords(prepare(cells, roles, Conventions(), usual), roles=roles)
+
+
+def prepare(
+    cells: Cells, roles: ColumnRoles, given: Conventions, usual: Conventions, *, warn: bool = False
+) -> Cells:
+    """One file's needed columns, with every cell settled."""
+    lacking = [name for name in roles.needed if name not in cells.columns]
+    require(
+        not lacking,
+        f"{cells.files[0]} has no column {listed(lacking)} (it has {listed(list(cells.columns))}): "
+        "add or rename it, or leave it out with data.exclude or in the schema.",
+    )
+    known = {*roles.needed, *roles.ignored}
+    extra = [name for name in cells.columns if warn and name not in known]
+    notes = (f"{cells.files[0]}: dropped {listed(extra)}, which the first file lacks.",) if extra else ()
+    columns = {name: cells.columns[name] for name in roles.needed}
+    cells = replace(cells, columns=columns, notes=cells.notes + notes)
+    markers = {name: marks for name, marks in roles.markers.items() if name != roles.user}
+    return settle(blank_markers(cells, markers), roles.measured, given, usual)
+
+
+def roles_in(schema: Schema, *, labelled: bool) -> ColumnRoles:
+    label = schema.label
+    assert label is not None
+    measured = [feature.column for feature in schema.features if _holds_numbers(feature)]
+    measured += [label.column] if labelled and label.classes is None else []
+    markers = {feature.column: feature.missing for feature in schema.features} | {label.column: label.missing}
+    return ColumnRoles(
+        label.column if labelled else None, None, tuple(schema.columns), tuple(measured), markers
+    )
+
+
+def _holds_numbers(feature: Feature) -> bool:
+    """Categories from 1000 up count too, since a file may write them as 1,000."""
+    return isinstance(feature, Measure) or any(
+        len(text) > 3 and text.isdigit() for text in feature.categories
+    )
