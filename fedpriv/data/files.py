@@ -15,6 +15,8 @@ MOST_ARRAY_BYTES = 4096 * MIB
 """Of a source's prepared inputs and targets, which are held in memory."""
 _GZIP_MAGIC = b"\x1f\x8b"
 CHARSETS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_TERMINAL_CODES = bytes.maketrans(b"\x1a\x1b", b"  ")
+"""The end-of-file mark and colour codes, which chardet counts as signs of a binary file."""
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -96,7 +98,8 @@ def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None =
     """The text and its character set, or `UnicodeError`. Only a byte-order mark overrides `charset`."""
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=among)["encoding"]
+    printable = data.translate(_TERMINAL_CODES)
+    found = chardet.detect(printable, max_bytes=len(data) + 1, include_encodings=among)["encoding"]
     if not (charset := found if found in ("UTF-8-SIG", "UTF-16", "UTF-32") else charset or found):
         raise UnicodeError
     return data.decode(charset).removeprefix("\ufeff"), codecs.lookup(charset).name
@@ -105,12 +108,12 @@ def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None =
 def read_text(file: Path, most_bytes: int) -> str:
     """A text file, gzipped or not, with its lines ending in `\\n`."""
     too_large = f"{file} is past the limit of {most_bytes // MIB:,} MiB, unpacked: use a part of it."
+    not_text = f"{file} is not text in a known encoding: save it as UTF-8, or leave it out."
     try:
         text = decode(read_bytes(file, lambda _, size: require(size <= most_bytes, too_large)))[0]
     except UnicodeError:
-        raise InputError(
-            f"{file} is not text in a known encoding: save it as UTF-8, or leave it out."
-        ) from None
+        raise InputError(not_text) from None
+    require("\0" not in text, not_text)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

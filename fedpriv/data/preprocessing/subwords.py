@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.core.task import NO_TARGET, PADDING
-from fedpriv.data.files import check_size, optional_library
+from fedpriv.core.task import NO_TARGET
+from fedpriv.data.files import optional_library
+from fedpriv.data.preprocessing.tokens import padded
 
 
 @functools.lru_cache(maxsize=2)
@@ -49,10 +50,10 @@ class SubwordEncoder:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
             encoding.truncate(room)
             rows.append(np.array(self._tokenizer.post_process(encoding).ids, np.int64) + 1)
-        return self._rows(rows, PADDING)
+        return padded(rows, len(rows), self._length)
 
     def prompts(self, texts: Sequence[str]) -> np.ndarray:
-        return self._rows([ids[-self._length :] for ids in self._encode(texts)], PADDING)
+        return padded((ids[-self._length :] for ids in self._encode(texts)), len(texts), self._length)
 
     def windows(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every token but a text's first is a target exactly once."""
@@ -63,14 +64,8 @@ class SubwordEncoder:
                 inputs.append(window[:-1])
                 targets.append(window[1:])
                 origins.append(origin)
-        return self._rows(inputs, PADDING), self._rows(targets, NO_TARGET), np.array(origins, np.int64)
+        shape = len(origins), self._length
+        return padded(inputs, *shape), padded(targets, *shape, NO_TARGET), np.array(origins, np.int64)
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.array(self._tokenizer.encode(text).ids, np.int64) + 1 for text in texts]
-
-    def _rows(self, rows: list[np.ndarray], fill: int) -> np.ndarray:
-        check_size(8 * len(rows) * self._length)
-        filled = np.full((len(rows), self._length), fill, np.int64)
-        for row, ids in zip(filled, rows, strict=True):
-            row[: len(ids)] = ids
-        return filled

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,14 +41,13 @@ class VocabularyEncoder:
 
     def beginnings(self, texts: Sequence[str]) -> np.ndarray:
         """A row for each text: its first tokens."""
-        return self._rows(
-            (self._encode(split(text, self._unit)[: self._length]) for text in texts), len(texts)
-        )
+        rows = (self._encode(split(text, self._unit)[: self._length]) for text in texts)
+        return padded(rows, len(texts), self._length)
 
     def prompts(self, texts: Sequence[str]) -> np.ndarray:
         """A row for each text: its last tokens, from which a model predicts the next."""
         marked = ([START, *self._encode(split(text, self._unit))] for text in texts)
-        return self._rows((ids[-self._length :] for ids in marked), len(texts))
+        return padded((ids[-self._length :] for ids in marked), len(texts), self._length)
 
     def windows(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Inputs, next-token targets, and the text that each row was cut from.
@@ -65,18 +64,17 @@ class VocabularyEncoder:
                 x[start + 1 : start + len(ids)] = ids[:-1]
                 y[start : start + len(ids)] = ids
         y[y == UNKNOWN] = NO_TARGET
-        return (
-            x.reshape(-1, self._length),
-            y.reshape(-1, self._length),
-            np.repeat(np.arange(len(texts)), counts),
-        )
+        origins = np.repeat(np.arange(len(texts)), counts)
+        return x.reshape(-1, self._length), y.reshape(-1, self._length), origins
 
     def _encode(self, tokens: Sequence[str]) -> list[int]:
         return list(map(self._ids.get, tokens, repeat(UNKNOWN)))
 
-    def _rows(self, rows: Iterable[list[int]], count: int) -> np.ndarray:
-        check_size(8 * count * self._length)
-        x = np.full((count, self._length), PADDING, np.int64)
-        for row, ids in zip(x, rows, strict=True):
-            row[: len(ids)] = ids
-        return x
+
+def padded(rows: Iterable[Any], count: int, length: int, fill: int = PADDING) -> np.ndarray:
+    """int64 [count, length], filled out on the right."""
+    check_size(8 * count * length)
+    filled = np.full((count, length), fill, np.int64)
+    for row, ids in zip(filled, rows, strict=True):
+        row[: len(ids)] = ids
+    return filled

@@ -1,10 +1,7 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf 2017; © Zalando SE, MIT licence), in full and in miniature."""
 
-import gzip
 import hashlib
 import os
-import tempfile
-import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import resources
@@ -14,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.core.files import atomic_path
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import DataRequest, Examples, FederatedData
+from fedpriv.data.files import read_bytes
 from fedpriv.data.split import federate
 
 CLASSES = (
@@ -132,9 +131,8 @@ def _cache_folder() -> Path:
 
 def _verified(file: Path, name: str, complaint: str) -> bytes:
     try:
-        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
-            content = stream.read(_MOST_BYTES)
-    except (OSError, EOFError, zlib.error) as error:
+        content = read_bytes(file, lambda _, size: require(size <= _MOST_BYTES, "It is too large."))
+    except InputError as error:
         raise InputError(f"{complaint} ({error})") from None
     require(hashlib.sha256(content).hexdigest() == CHECKSUMS[name], complaint)
     return content
@@ -147,19 +145,15 @@ def _download(url: str, name: str, folder: Path) -> bytes:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            file = Path(scratch) / f"{name}.gz"
-            with urllib.request.urlopen(url, timeout=30) as response:
-                file.write_bytes(response.read(_MOST_BYTES))
-            content = _verified(
-                file, name, f"{url} failed its checksum: try again, or set data.url to a mirror."
+        with atomic_path(folder / f"{name}.gz") as draft, urllib.request.urlopen(url, timeout=30) as response:
+            draft.write_bytes(response.read(_MOST_BYTES))
+            return _verified(
+                draft, name, f"{url} failed its checksum: try again, or set data.url to a mirror."
             )
-            file.replace(folder / file.name)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
             f"Could not download {url} to {folder} ({error}): set data.url, or data.path to a copy."
         ) from None
-    return content
 
 
 def _normalised(pixels: np.ndarray, levels: int) -> np.ndarray:

@@ -119,7 +119,11 @@ class FileSource(ABC):
                 "One party's data is prepared by a shared schema: set data.schema to a schema.json."
             )
         records = self.local_records(known, labelled)
-        return encode_locally(records.usable(user_keys) if labelled else records, known, labelled=labelled)
+        if labelled:
+            records = records.usable(user_keys)
+        return encode_locally(
+            _not_empty(records, "data") if self.tabular else records, known, labelled=labelled
+        )
 
     def local_records(self, schema: Schema, labelled: bool) -> Records:
         """One party's records, which need no user ids."""

@@ -99,8 +99,9 @@ def decimal_styles(values: pa.Array) -> set[str]:
 def settle_numbers(values: pa.Array, ambiguous: np.ndarray, style: str) -> pa.Array:
     """Rewrite the `ambiguous` values so that they have one reading: the one under `style`."""
     decimal, thousands = (r"\.", ",") if style == "point" else (",", r"\.")
-    settled = pc.replace_substring_regex(values, rf"{thousands}(\d{{3}})", r"\1")
-    return pc.if_else(ambiguous, pc.replace_substring_regex(settled, rf"{decimal}(\d{{3}})", r".\10"), values)
+    settled = pc.replace_substring_regex(values.filter(ambiguous), rf"{thousands}(\d{{3}})", r"\1")
+    settled = pc.replace_substring_regex(settled, rf"{decimal}(\d{{3}})", r".\10")
+    return pc.replace_with_mask(values, pa.array(ambiguous), settled)
 
 
 def units(values: pa.Array) -> dict[str, int]:

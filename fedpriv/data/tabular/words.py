@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)|[+-]?\d([.,]\d+e[+-]?|e[+-])\d
 
 def fold(text: str) -> str:
     """Without differences of letter case, spacing, Unicode form, mojibake, invisible marks or outer quotes."""
+    if text.isascii() and text.isalnum():
+        return text.lower()
     if not text.isascii():
         import ftfy
 

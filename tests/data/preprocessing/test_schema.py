@@ -1,10 +1,16 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 from fedpriv.core.errors import InputError
+from fedpriv.core.randomness import PublicStream
+from fedpriv.data import SOURCES
+from fedpriv.data.base import DataRequest
+from fedpriv.data.partitions import NaturalOrDirichlet
 from fedpriv.data.preprocessing.encode import encode
 from fedpriv.data.preprocessing.schema import parse_schema
 from fedpriv.data.preprocessing.table_records import python_records
@@ -47,6 +53,9 @@ def test_a_device_drops_unlabelled_rows_and_a_prediction_keeps_them(file, schema
     new = table.read(None, labelled=False)
     assert (new.x.tolist(), len(new.y)) == (INPUTS, 0)
     assert "'Oslo' in column city is not a known category" in caplog.text
+    write(file, ROWS.splitlines()[0] + "\n" + ROWS.splitlines()[3])
+    with pytest.raises(InputError, match="with no label"):
+        table.read(None)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +69,18 @@ def test_an_inferred_schema_is_accepted_back_and_stays_declared(settings, file, 
     own = source(file).read(first.schema)
     np.testing.assert_array_equal(own.x, first.clients.x)
     np.testing.assert_array_equal(own.y, first.clients.y)
+
+
+@pytest.mark.parametrize("name", ["table", "text"])
+def test_a_schema_of_the_first_release_gives_the_arrays_of_its_run(name, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2] / "fixtures/half-finished-1")
+    settings = yaml.safe_load(Path(name, "config.yaml").read_text(encoding="utf-8"))
+    stream = PublicStream.from_seed(settings["public_seed"]).child("data")
+    request = DataRequest(None, NaturalOrDirichlet(), None, stream, rules=1)
+    inferred = SOURCES.build(settings["data"]).load(request)
+    given = SOURCES.build(settings["data"] | {"schema": f"{name}/schema.json"}).load(request)
+    assert result(given) == result(inferred)
+    assert given.schema == inferred.schema == json.loads(Path(name, "schema.json").read_bytes())
 
 
 def test_codes_written_with_thousands_marks_match_their_categories(file):

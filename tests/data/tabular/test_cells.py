@@ -64,6 +64,11 @@ def test_a_character_set_is_found(charset, words, file):
     assert read_cells(file).columns["word"].texts() == cells
 
 
+def test_colour_codes_and_an_end_of_file_mark_are_not_binary(file):
+    cells = read_cells(write(file, "state,n\n\x1b[31mbad\x1b[0m,1\n\x1b[32mgood\x1b[0m,2\n\x1a"))
+    assert cells.columns["n"].texts() == ["1", "2"]
+
+
 def test_numbers():
     known = {"1,23,456.5": 123456.5, "1.234.567": 1234567, "1'234.5": 1234.5, "0,125": 0.125, "12-": -12}
     known |= {"-$5": -5, "$(5.50)": -5.5, "EUR 7": 7, "45 %": 0.45, "１２": 12, ".7": 0.7}
