@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +23,20 @@ from fedpriv.config.compose import compose, key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.console.display import Display
 from fedpriv.core.errors import require
-from fedpriv.core.randomness import SecretStream
 from fedpriv.core.task import TaskSpec
-from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.deploy import stored
 from fedpriv.deploy.device.admission import Installed
 from fedpriv.deploy.device.policy import Policy
-from fedpriv.deploy.device.session import Device, Engagement
+from fedpriv.deploy.device.session import Device, Session
 from fedpriv.deploy.server import planning
-from fedpriv.federation.client import ClientJob, ClientStep
+from fedpriv.federation.client import ClientStep
+from fedpriv.federation.messages import Reply, Request
 from fedpriv.models.custom_metrics import per_example
-from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
 from fedpriv.report.tensorboard import logged, require_tensorboard
+from fedpriv.runs.folder import Destination
 from fedpriv.runs.own_task import find_task
 from fedpriv.runs.run import Run
 from fedpriv.runs.workload import load_workload, with_public_seed
@@ -91,14 +90,14 @@ def add_client(
         policy: Changes to the folder's policy, such as `{"epsilon": 8}`.
     """
 
-    def step(brief: str, context: Context) -> Engagement:
+    def step(configuration: str, context: Context) -> Session:
         folder, held = Path(state(context)), _fitted(model, data(context), loss)[1]
         stored.make_folder(folder)
         rules = Policy.read(folder, policy)
         rules.write(folder)
         blank = np.ones_like(held.x[[0, 0]]), np.zeros_like(held.y[[0, 0]])
         installed = Installed(_defaults(), lambda _: held, None, model, loss and per_example(loss), blank)
-        return Device(folder, rules, installed).step(brief)
+        return Device(folder, rules, installed).step(configuration)
 
     make_client_app(step, app)
 
@@ -129,7 +128,7 @@ server_app = ServerApp()
 
 @server_app.main()
 def _serve(grid: Grid, context: Context) -> None:
-    _Displayed(Run.from_values(*settings_for(_overrides(context)))).start(grid)
+    _Displayed(Run.from_values(*settings_for(_overrides(context))), simulated=True).start(grid)
 
 
 def _overrides(context: Context) -> tuple[str, ...]:
@@ -137,16 +136,24 @@ def _overrides(context: Context) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1)
-def _step(brief: str, overrides: tuple[str, ...], run_id: int) -> ClientStep:
+def _simulated_clients(configuration: str, overrides: tuple[str, ...], run_id: int) -> "_Phases":
     """The server says what was planned. The data, the model's code and any seed come from the run config."""
     own, _ = settings_for([text for text in overrides if not text.startswith("output=")])
-    settings = with_public_seed(Settings(own | json.loads(brief)["settings"] | {"model": own["model"]}))
-    load = load_workload(settings)
-    plan, secret = Plan(settings, Layout.of(load.model)), SecretStream.create(settings.top.seed)
-    return ClientStep(
-        ClientJob(plan, load.model, load.loss, load.data.clients, load.example, secret, load.device)
+    settings = with_public_seed(
+        Settings(own | json.loads(configuration)["settings"] | {"model": own["model"]})
     )
+    return _Phases(Run(settings, load_workload(settings), Destination(Path())))
 
 
-client_app = make_client_app(lambda brief, context: _step(brief, _overrides(context), context.run_id))
+class _Phases:
+    def __init__(self, run: Run) -> None:
+        self._step = functools.cache(lambda phase: ClientStep(run.client_job(phase)))
+
+    def handle(self, request: Request, memory: MutableMapping[int, bytes]) -> Reply:
+        return self._step(request.phase).handle(request, memory)
+
+
+client_app = make_client_app(
+    lambda text, context: _simulated_clients(text, _overrides(context), context.run_id)
+)
 """Plays any client of `server_app`'s simulation. It has no policy or ledger: it is not for real devices."""

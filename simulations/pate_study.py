@@ -21,8 +21,8 @@ from fedpriv.config.compose import compose, flattened
 from fedpriv.config.launch import settings_for
 from fedpriv.core.vectors import Layout
 from fedpriv.experiments.stats import estimate
-from fedpriv.pate.run import PateRun
 from fedpriv.planning.settings import Settings
+from fedpriv.runs.pate import PateRun
 from fedpriv.runs.run import Run
 from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.base import Unwatched
@@ -53,7 +53,6 @@ def measured(method: str, overrides: Mapping[str, Any]) -> tuple[Row, dict[str, 
     """One run's figures, and its planned settings. Bytes are a client's expected total over the run."""
     with tempfile.TemporaryDirectory() as folder:
         asked = [*COMMON, *(f"{key}={value}" for key, value in overrides.items()), f"output={folder}"]
-        run: PateRun | Run
         run = (
             PateRun.from_values(*pate_settings(asked))
             if method == "pate"
@@ -61,7 +60,7 @@ def measured(method: str, overrides: Mapping[str, Any]) -> tuple[Row, dict[str, 
         )
         started = time.process_time()
         with run:
-            run.execute(Unwatched()) if isinstance(run, PateRun) else InProcess(1).execute(run, Unwatched())
+            InProcess(1).execute(run, Unwatched())
         seconds = time.process_time() - started
     summary = run.summary
     turns = summary["rounds"] * summary["cohort"] / summary["population"]

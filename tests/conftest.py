@@ -19,5 +19,8 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers finish together."""
-    longest = [f"test_{name}" for name in ("end_to_end", "agreement", "docs", "flwr_run", "cluster", "demo")]
+    longest = [
+        f"test_{name}"
+        for name in ("end_to_end", "agreement", "phases", "docs", "flwr_run", "cluster", "demo")
+    ]
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))

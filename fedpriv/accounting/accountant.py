@@ -5,20 +5,30 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterable
+from typing import Annotated, Literal
+
+from annotated_types import Interval
 
 from fedpriv.accounting.events import Event, Gaussian, counted
-from fedpriv.core.checks import fraction
-from fedpriv.core.errors import InputError, one_of
+from fedpriv.core.bounds import Fraction
+from fedpriv.core.components import checked
+from fedpriv.core.errors import InputError, one_of, require
 
 ACCOUNTANTS = ("rdp", "pld")
 METHODS = (*ACCOUNTANTS, "pure")
 NOISE_RANGE = (0.01, 1e6)
 
+Method = Literal["rdp", "pld", "pure"]
+NoiseMultiplier = Annotated[float, Interval(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])]
+
 
 def epsilon(events: Iterable[Event], delta: float, accountant: str = "rdp") -> float:
     """The ε of all these events together, at `delta`."""
     one_of("privacy.accountant", accountant, METHODS)
-    fraction("privacy.delta", delta, zero=accountant == "pure")
+    require(
+        0 < delta < 1 or (accountant, delta) == ("pure", 0),
+        f"privacy.delta={delta} must lie between 0 and 1.",
+    )
     counts = counted(events)
     if len(plain := [event for event in counts if isinstance(event, Gaussian)]) > 1:  # they compose exactly
         counts[
@@ -37,8 +47,7 @@ def checked_delta(key: str, delta: float | None, population: int) -> float:
     """`delta`, or by default 1e-5 and lower where the population calls for it."""
     if delta is None:
         return min(1e-5, float(f"1e-{len(str(population))}"))
-    fraction(key, delta)
-    if delta * population >= 1:
+    if checked(key, delta, Fraction) * population >= 1:
         raise InputError(
             f"{key}={delta:g} would allow publishing the data of one in {population:,} outright: "
             f"use a value well below {1 / population:.1g}."

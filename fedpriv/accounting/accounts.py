@@ -120,13 +120,13 @@ class Balance:
                 min(self._rounds[event], self.account.public_participations) for event in self._personal
             ]
             return self._events(np.maximum(tops, allowed))
-        if len(tops) == 1:
+        if len(tops) == 1 or np.all([c == c.max() for c in self._personal.values()], axis=0).any():
             return self._events(tops)
         return max((self._events(history) for history in self._histories()[0]), key=self._epsilon)
 
-    def most_turns(self) -> int:
-        """How often the client who took part most often has been charged for it."""
-        return int(np.max(sum(self._personal.values())))
+    def most_participations(self) -> int:
+        """How often the client who took part most often has been charged one event."""
+        return max((int(counts.max()) for counts in self._personal.values()), default=0)
 
     def within_cap(self) -> bool:
         terms = self.account

@@ -1,13 +1,17 @@
 """A run's durable record: each round's charges, committed in one transaction with the state that it produced.
 
-Format 1 is an SQLite file (`PRAGMA user_version`), readable by its owner alone:
+Format 2 is an SQLite file (`PRAGMA user_version`), readable by its owner alone:
 
-    header      one row of JSON: the population, the accounts, and the run's own description
-    rounds      round, the cohort (little-endian int64; NULL where it is secret and not needed), metrics as JSON
-    charges     round, account, the event as JSON, who pays (int64; NULL is everyone)
-    checkpoint  the latest state, in parts, with the CRC-32 of each
+    header        one row of JSON: the population, the accounts, the phases, and the run's own description
+    rounds        round (counted through the whole job), its cohort (little-endian int64; NULL where it is secret
+                  and not needed), its metrics as JSON, its number of charges, and its phase
+    charges       round, account, the event as JSON, who pays (int64; NULL is everyone)
+    checkpoint    the server's latest state, in parts
+    client_state  what the current phase's query keeps for each simulated client that has taken part
 
-Rows of `header` and `charges` carry a CRC-32 too, since SQLite does not notice a changed byte inside a value.
+Every row carries a CRC-32, since SQLite does not notice a changed byte inside a value.
+
+Format 1 has one phase and no client state, and its `rounds` have no phase or CRC. It is resumed as it is.
 """
 
 import contextlib
@@ -27,11 +31,15 @@ from fedpriv.core.errors import InputError, RunError
 from fedpriv.core.files import atomic_path
 
 FILE = "ledger.sqlite"
-FORMAT = 1
+FORMAT = 2
 _PART_BYTES = 1 << 26  # SQLite limits the size of one value
 _TABLES = """
 CREATE TABLE header (body TEXT NOT NULL, crc INTEGER NOT NULL);
-CREATE TABLE rounds (round INTEGER PRIMARY KEY, cohort BLOB, metrics TEXT NOT NULL, charges INTEGER NOT NULL);
+CREATE TABLE rounds (
+    round INTEGER PRIMARY KEY, cohort BLOB, metrics TEXT NOT NULL, charges INTEGER NOT NULL,
+    phase INTEGER NOT NULL, crc INTEGER NOT NULL
+);
+CREATE TABLE client_state (client INTEGER PRIMARY KEY, body BLOB NOT NULL, crc INTEGER NOT NULL);
 CREATE TABLE charges (
     round INTEGER NOT NULL, account TEXT NOT NULL, event TEXT NOT NULL, clients BLOB, crc INTEGER NOT NULL
 );
@@ -42,12 +50,21 @@ CREATE TABLE checkpoint (part INTEGER PRIMARY KEY, body BLOB NOT NULL, crc INTEG
 class Ledger:
     """Every ε that fedpriv reports is derived from one of these. Charges are never changed or removed."""
 
+    format: int
+    phases: list[str]
+    main: int
+    """The position of the phase that trains."""
+    phase: int
+    """That of the last round."""
+    progress: list[int]
+    """The rounds of each phase."""
+    balances: dict[str, Balance]
+
     def __init__(self, path: Path) -> None:
         """Open a ledger and replay it."""
         if not path.is_file():
             raise InputError(f"{path.parent} is not a run folder: it has no {path.name}.")
         self.path = path
-        self.rounds = 0
         with self._reading():
             self._db = _connect(path)
             try:
@@ -58,11 +75,18 @@ class Ledger:
 
     @classmethod
     def create(
-        cls, path: Path, population: int, accounts: Sequence[Account], run: Mapping[str, Any], state: bytes
+        cls,
+        path: Path,
+        population: int,
+        accounts: Sequence[Account],
+        run: Mapping[str, Any],
+        state: bytes,
+        phases: Sequence[str] = ("training",),
+        main: int = 0,
     ) -> "Ledger":
         """The file appears whole or not at all."""
         header = {"population": population, "accounts": [dataclasses.asdict(a) for a in accounts], "run": run}
-        body = json.dumps(header)
+        body = json.dumps({**header, "phases": list(phases), "main": main})
         with (
             _writing(path),
             atomic_path(path, private=True, durable=True) as draft,
@@ -88,6 +112,27 @@ class Ledger:
     def guarantees(self) -> list[Guarantee]:
         return [guarantee for balance in self.balances.values() for guarantee in balance.guarantees()]
 
+    @property
+    def rounds(self) -> int:
+        """Those of the main phase."""
+        return self.progress[self.main]
+
+    def spending(self) -> list[dict[str, Any]]:
+        """Each phase's name, its rounds, and the guarantees that its charges would give alone."""
+        found = []
+        for index, name in enumerate(self.phases):
+            alone = self.balances
+            if len(self.phases) > 1:
+                # Only the main phase's noise can depend on what was released.
+                plain: dict[str, Any] = {} if index == self.main else {"filter_order": None}
+                with self._reading():
+                    alone = self._balances(
+                        [dataclasses.replace(b.account, **plain) for b in alone.values()], index
+                    )
+            guarantees = [g.to_json() for balance in alone.values() for g in balance.guarantees()]
+            found.append({"name": name, "rounds": self.progress[index], "guarantees": guarantees})
+        return found
+
     def after(self, charges: Sequence[Charge]) -> list[Balance]:
         """The balances that these charges would leave."""
         return [
@@ -104,29 +149,40 @@ class Ledger:
         cohort: np.ndarray | None,
         metrics: Mapping[str, Any],
         state: bytes | None,
+        phase: int = 0,
+        client_state: Mapping[int, bytes] | None = None,
     ) -> None:
         """Durably add the next round. `state=None` keeps the last checkpoint: see `settle`."""
         if not self.allows(charges):
             raise RunError(
                 "This round's charge would pass the privacy budget, so nothing of it was released."
             )
-        number = self.rounds + 1
+        assert phase >= self.phase
+        number = sum(self.progress) + 1
         with self._transaction():
-            row = (number, _pack(cohort), json.dumps(metrics), len(charges))
-            self._db.execute("INSERT INTO rounds VALUES (?, ?, ?, ?)", row)
+            self._write_round("INSERT", (number, _pack(cohort), json.dumps(metrics), len(charges), phase))
+            if phase > self.phase:
+                self._db.execute("DELETE FROM client_state")
+            self._keep(client_state)
             for charge in charges:
                 values = (number, charge.account, events.to_json(charge.event), _pack(charge.clients))
                 self._db.execute("INSERT INTO charges VALUES (?, ?, ?, ?, ?)", (*values, _crc(*values)))
             if state is not None:
                 _store(self._db, state)
-        self.rounds = number
+        self.phase = phase
+        self.progress[phase] += 1
         for charge in charges:
             self.balances[charge.account].add(charge)
 
-    def settle(self, metrics: Mapping[str, Any], state: bytes) -> None:
+    def settle(
+        self, metrics: Mapping[str, Any], state: bytes, client_state: Mapping[int, bytes] | None = None
+    ) -> None:
         """Give its result to the last round, which was charged before it ran."""
         with self._transaction():
-            self._db.execute("UPDATE rounds SET metrics=? WHERE round=?", (json.dumps(metrics), self.rounds))
+            last = "SELECT round, cohort, charges FROM rounds ORDER BY round DESC LIMIT 1"
+            number, cohort, charges = self._db.execute(last).fetchone()
+            self._write_round("REPLACE", (number, cohort, json.dumps(metrics), charges, self.phase))
+            self._keep(client_state)
             _store(self._db, state)
 
     def checkpoint(self) -> bytes:
@@ -138,20 +194,43 @@ class Ledger:
                 )
             return b"".join(body for body, _ in parts)
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def client_state(self, phase: int, clients: np.ndarray) -> dict[int, bytes]:
+        """Of those of these clients that have any."""
+        found, query = {}, "SELECT body, crc FROM client_state WHERE client=?"
         with self._reading():
-            return [
-                json.loads(row[0]) for row in self._db.execute("SELECT metrics FROM rounds ORDER BY round")
-            ]
+            for client in clients.tolist() if phase == self.phase else ():
+                for body, crc in self._db.execute(query, (client,)).fetchall():
+                    if _crc(client, body) != crc:
+                        raise ValueError("a client's state fails its checksum")
+                    found[client] = body
+        return found
 
-    def cohorts(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each round whose cohort was recorded."""
+    def metrics(self, phase: int | None = None) -> list[dict[str, Any]]:
+        """Of each round of a phase: by default the main one."""
         with self._reading():
-            for number, cohort in self._db.execute(
-                "SELECT round, cohort FROM rounds ORDER BY round"
-            ).fetchall():
+            return [json.loads(text) for text in self._column("metrics", phase)]
+
+    def cohorts(self, phase: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """Each round of a phase whose cohort was recorded, by its number in that phase."""
+        with self._reading():
+            for number, cohort in enumerate(self._column("cohort", phase), 1):
                 if cohort is not None:
                     yield number, np.frombuffer(cohort, "<i8")
+
+    def _span(self, phase: int) -> tuple[int, int]:
+        return sum(self.progress[:phase]) + 1, sum(self.progress[: phase + 1])
+
+    def _column(self, name: str, phase: int | None) -> list[Any]:
+        query = f"SELECT {name} FROM rounds WHERE round BETWEEN ? AND ? ORDER BY round"
+        return [row[0] for row in self._db.execute(query, self._span(self.main if phase is None else phase))]
+
+    def _write_round(self, verb: str, row: tuple[Any, ...]) -> None:
+        row = row[:4] if self.format == 1 else (*row, _crc(*row))
+        self._db.execute(f"{verb} INTO rounds VALUES ({', '.join('?' * len(row))})", row)
+
+    def _keep(self, client_state: Mapping[int, bytes] | None) -> None:
+        for client, body in (client_state or {}).items():
+            self._db.execute("REPLACE INTO client_state VALUES (?, ?, ?)", (client, body, _crc(client, body)))
 
     def _replay(self) -> None:
         self._db.execute("BEGIN")  # one snapshot, even while the run goes on
@@ -167,22 +246,36 @@ class Ledger:
         accounts = [
             Account(**{**terms, "observers": tuple(terms["observers"])}) for terms in header["accounts"]
         ]
-        self.balances = {account.name: Balance(account, self.population) for account in accounts}
+        self.format, self.phases, self.main = (
+            version,
+            header.get("phases", ["training"]),
+            header.get("main", 0),
+        )
+        self.phase, self.progress = 0, [0] * len(self.phases)
+        due = 0
+        for number, row in enumerate(self._db.execute("SELECT * FROM rounds ORDER BY round"), 1):
+            if row[0] != number:
+                raise ValueError("rounds or charges are missing")
+            if version > 1 and _crc(*row[:5]) != row[5]:
+                raise ValueError(f"round {number} fails its checksum")
+            self.phase, due = row[4] if version > 1 else 0, due + row[3]
+            self.progress[self.phase] += 1
+        if self._db.execute("SELECT count(*) FROM charges").fetchone() != (due,):
+            raise ValueError("rounds or charges are missing")
+        self.balances = self._balances(accounts)
+        self._db.execute("COMMIT")
+
+    def _balances(self, accounts: Sequence[Account], phase: int | None = None) -> dict[str, Balance]:
+        """From the charges of one phase, or of all."""
+        balances = {account.name: Balance(account, self.population) for account in accounts}
         rows = self._db.execute("SELECT round, account, event, clients, crc FROM charges ORDER BY rowid")
-        seen = 0
         for number, account, event, clients, crc in rows:
             if _crc(number, account, event, clients) != crc:
                 raise ValueError(f"a charge of round {number} fails its checksum")
-            payers = None if clients is None else np.frombuffer(clients, "<i8")
-            self.balances[account].add(Charge(account, events.from_json(event), payers))
-            seen += 1
-        count, last, due = self._db.execute(
-            "SELECT count(*), max(round), sum(charges) FROM rounds"
-        ).fetchone()
-        if count != (last or 0) or seen != (due or 0):
-            raise ValueError("rounds or charges are missing")
-        self.rounds = count
-        self._db.execute("COMMIT")
+            if phase is None or self._span(phase)[0] <= number <= self._span(phase)[1]:
+                payers = None if clients is None else np.frombuffer(clients, "<i8")
+                balances[account].add(Charge(account, events.from_json(event), payers))
+        return balances
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

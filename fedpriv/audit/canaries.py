@@ -4,11 +4,11 @@ Only what a canary's training would have produced is replaced. Sampling, encodin
 and the ledger are the real ones.
 """
 
-import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,14 +17,15 @@ from torch import Tensor
 from fedpriv.algorithms import dpsgd
 from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.audit.directions import Directions
-from fedpriv.core.randomness import PublicStream, SecretStream
-from fedpriv.core.vectors import DenseUpdates
+from fedpriv.core.vectors import Arrays, DenseUpdates
 from fedpriv.data.base import ClientBlock, Clients
-from fedpriv.engines.base import Trained, Trainer
 from fedpriv.engines.per_example.trainer import DpSgdTrainer
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
+from fedpriv.federation.query import Computed, Query
+from fedpriv.mechanisms.trust_models import Streams
 from fedpriv.planning.plan import Plan
+from fedpriv.queries.model_update import ModelUpdate
 from fedpriv.secagg.base import Answer, Question, Summation, Vectors
 
 OVERSHOOT = 10.0
@@ -92,37 +93,37 @@ class WithExtras:
 
 
 @dataclass
-class _Planted:
-    """The `Trainer` of the extra clients."""
+class _Planted(Query):
+    """What the extra clients compute."""
 
-    real: Trainer
-    plan: Plan
+    real: ModelUpdate
     canaries: Canaries
     lengths: np.ndarray
     """This round's update or gradient of each canary, along its direction."""
-    description = "canaries"
 
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
-        most = max(1, _BLOCK_NUMBERS // self.plan.layout.dimension)
+        most = max(1, _BLOCK_NUMBERS // self.real.layout.dimension)
         return np.split(np.arange(len(sizes)), range(most, len(sizes), most))
 
-    def train(
-        self, weights: Tensor, block: ClientBlock, public: PublicStream, secret: SecretStream
-    ) -> Trained:
+    def compute(
+        self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
+    ) -> Computed:
         count, (owners, held) = len(block.clients), self.canaries.held_by(block.clients)
+        context = self.real.context
         if self.canaries.unit == "record":
-            assert isinstance(self.real, DpSgdTrainer)
             kept = self.canaries.included[held]
             records = dataclasses.replace(
                 block, sizes=np.bincount(owners[kept], minlength=count), rows=held[kept]
             )
-            trainer = dataclasses.replace(
-                self.real, engine=_Gradients(self.canaries.directions, self.lengths)
+            engine = _Gradients(self.canaries.directions, self.lengths)
+            trainer = dataclasses.replace(cast(DpSgdTrainer, self.real.trainer), engine=engine)
+            trained = trainer.train(
+                torch.tensor(broadcast["weights"]), records, streams.public, streams.secret
             )
-            return trainer.train(weights, records, public, secret)
-        rows = self.canaries.directions.sums(count, owners, held, self.lengths[held])
-        updates = DenseUpdates(torch.from_numpy(rows).to(weights.device), self.plan.layout)
-        return Trained(updates, weights.new_full((count,), torch.nan), self.plan.client_events.get("record"))
+            return Computed(trained.updates, event=trained.event)
+        rows = torch.from_numpy(self.canaries.directions.sums(count, owners, held, self.lengths[held]))
+        updates = DenseUpdates(rows.to(context.device), self.real.layout)
+        return Computed(updates, event=context.dpsgd.event if context.dpsgd else None)
 
 
 @dataclass(frozen=True)
@@ -178,20 +179,22 @@ class CanaryTransport:
 
     def __init__(
         self,
+        plan: Plan,
         job: ClientJob,
         canaries: Canaries,
-        secret_turns: bool,
+        secret_participations: bool,
         overhear: Overhear | None,
     ) -> None:
         assert isinstance(job.clients, WithExtras)
-        self._plan, self._canaries, self._first = job.plan, canaries, job.clients.real.population
-        self._secret_turns = secret_turns
-        self._tap = None if overhear is None else _Tap(job.plan.summation, overhear)
+        self._plan, self._canaries, self._first = plan, canaries, job.clients.real.population
+        self._secret_participations = secret_participations
+        self._tap = None if overhear is None else _Tap(job.phase.summation, overhear)
         if self._tap is not None:
-            job = dataclasses.replace(job, plan=copy.copy(job.plan))
-            vars(job.plan)["summation"] = self._tap  # on the clients' copy alone
+            job = dataclasses.replace(
+                job, phase=dataclasses.replace(job.phase, summation=cast(Summation, self._tap))
+            )
         self._step = ClientStep(job)
-        self._real = self._step.trainer
+        self._real = cast(ModelUpdate, self._step.query)
         self._memory: dict[int, bytes] = {}
         self._turns = np.zeros(len(canaries), np.int64)
         self._typical_norm = 1.0
@@ -204,20 +207,20 @@ class CanaryTransport:
         """A sign may depend on earlier turns only where those are no secret."""
         self._turns += self._present
         self._present = np.zeros_like(self._present)
-        odd = (number - 1 if self._secret_turns else self._turns) % 2 == 1
+        odd = (number - 1 if self._secret_participations else self._turns) % 2 == 1
         self._pattern = np.where(self._canaries.alternating & odd, -1.0, 1.0)
-        self.signs = self._pattern * self._secret_turns
+        self.signs = self._pattern * self._secret_participations
 
     def online(self) -> None:
         return None
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        if request.weights is None:
+        if not request.broadcast:
             yield self._step.handle(request, self._memory)
             return
         extra = request.clients >= self._first
         if not extra.all():
-            self._step.trainer = self._real
+            self._step.query = self._real
             reply = self._step.handle(request.to(request.clients[~extra]), self._memory)
             if reply.diagnostics is not None and (norms := reply.diagnostics.norms).any():
                 self._typical_norm = float(np.median(norms[norms > 0]))
@@ -228,9 +231,9 @@ class CanaryTransport:
     def _extras(self, request: Request) -> Iterator[Reply]:
         canaries = self._canaries
         self._present[canaries.held_by(request.clients)[1]] = True
-        self.signs = self._pattern * (self._secret_turns | self._present)
+        self.signs = self._pattern * (self._secret_participations | self._present)
         lengths = self._norms(request) * self._pattern * canaries.values
-        self._step.trainer = _Planted(self._real, self._plan, canaries, lengths)
+        self._step.query = _Planted(self._real, canaries, lengths)
         if self._tap is not None:
             self._tap.request = request
         yield self._step.handle(request, self._memory)

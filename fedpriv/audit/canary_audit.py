@@ -136,11 +136,11 @@ def _draw(subject: Subject, plan: Plan, unit: str, count: int, holders: int) -> 
 
 def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[Scores]]:
     plan, first = run.plan, run.weights.clone()
-    secret_turns = canaries.unit == "user" and plan.secret_sample is not None
+    secret_participations = canaries.unit == "user" and plan.secret_sample is not None
     models = observers.Rounds(canaries)
     replies = observers.Replies(plan, canaries) if _server_sees_replies(plan, canaries.unit) else None
     transport = CanaryTransport(
-        run.client_job(), canaries, secret_turns, replies.overhear if replies else None
+        plan, run.client_job(), canaries, secret_participations, replies.overhear if replies else None
     )
     while True:
         before = run.checkpoint
@@ -154,11 +154,13 @@ def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[Scores
             models.add_sum(update, transport.signs)
         if replies:
             replies.close_round(transport.signs)
-    noise_std = plan.mechanism.placement.sum_noise_std(plan.schedule.expected_cohort)
+    noise_std = plan.mechanism.trust_model.sum_noise_std(plan.schedule.expected_cohort)
     return {
         "final_model": observers.final_model(canaries, (run.weights - first).numpy()),
-        "every_round": models.secret_turns(rate, noise_std) if secret_turns else models.known_turns(),
-        "server": replies.rounds.known_turns() if replies else [],
+        "every_round": models.secret_participations(rate, noise_std)
+        if secret_participations
+        else models.known_participations(),
+        "server": replies.rounds.known_participations() if replies else [],
     }
 
 

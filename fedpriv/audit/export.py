@@ -39,7 +39,7 @@ FORMAT = 1
 MANIFEST, LEDGER, STATEMENT = "manifest.json", "ledger.json", "statement.json"
 MOST_BYTES = 64 << 20
 """Unpacked, for a bundle to be verified."""
-_WORDS = ("trust", "sampling", "noise", "warnings", "not_covered", "beside")
+_WORDS = ("trust", "sampling", "noise", "warnings", "not_covered", "beside", "phases")
 _MAY_DIFFER = ("seed", "public_seed", "runtime", "device", "tensorboard", "eval.every")
 
 
@@ -56,7 +56,12 @@ def bundle(run: Path, audit: Path | None) -> bytes:
         "guarantees": [g.to_json() for balance in record.balances for g in balance.guarantees()],
         **{key: record.statement[key] for key in _WORDS if key in record.statement},
     }
-    ledger = {"format": FORMAT, "rounds": record.rounds, "accounts": list(map(_account, record.balances))}
+    ledger = {
+        "format": FORMAT,
+        "rounds": record.rounds,
+        "phases": record.phases,
+        "accounts": list(map(_account, record.balances)),
+    }
     files = {
         REPORT: _page(record),
         STATEMENT: _json(statement),

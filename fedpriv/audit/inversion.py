@@ -17,8 +17,7 @@ from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import ArrayClients, Examples
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Request
-from fedpriv.planning.plan import Plan
-from fedpriv.planning.planner import make_plan
+from fedpriv.planning.job import Job, make_job
 from fedpriv.runs.workload import Workload
 
 PICTURES, MOST_SUMMED = 4, 100
@@ -47,7 +46,7 @@ def invert(subject: Subject, steps: int) -> Inversion:
     original, labels = (array[clients.order[:PICTURES]] for array in (clients.x, clients.y))
     low, high = float(held_out.x.min()), float(held_out.x.max())
 
-    def plan_with(*overrides: str) -> Plan:
+    def job_with(*overrides: str) -> Job:
         one_step = {
             "rounds": 1,
             "cohort": clients.population,
@@ -56,16 +55,18 @@ def invert(subject: Subject, steps: int) -> Inversion:
             "train.batch_size": PICTURES,
         }
         settings = subject.protected_by(*overrides).changed(one_step)
-        return make_plan(settings, subject.plan.layout, clients.population, clients.examples)
+        return make_job(
+            settings, subject.plan.layout, workload.data.task, clients.population, clients.examples
+        )
 
-    unprotected = _received(plan_with("privacy=none"), workload, clients, 1, secret)
+    unprotected = _received(job_with("privacy=none"), workload, clients, 1, secret)
     clip = ("clip=fixed", f"clip.norm={min(max(float(unprotected.norm()) / 10, 1e-9), 1e9):.3e}")
     epsilon = next((a.cap for a in subject.plan.accounts if a.cap), _DEFAULT_EPSILON)
-    local = plan_with("privacy=local", "secagg=none", f"privacy.epsilon={epsilon}", *clip)
-    summed = plan_with("privacy=none", "secagg=simulated", *clip)
+    local = job_with("privacy=local", "secagg=none", f"privacy.epsilon={epsilon}", *clip)
+    summed = job_with("privacy=none", "secagg=simulated", *clip)
     seen = {
         "none": unprotected,
-        "clipping": _received(plan_with("privacy=none", *clip), workload, clients, 1, secret),
+        "clipping": _received(job_with("privacy=none", *clip), workload, clients, 1, secret),
         "secure_aggregation": _received(summed, workload, clients, clients.population, secret),
         "local_dp": _received(local, workload, clients, 1, secret),
     }
@@ -96,15 +97,20 @@ def _federation(held_out: Examples, cohort: int, generator: np.random.Generator)
 
 
 def _received(
-    plan: Plan, workload: Workload, clients: ArrayClients, count: int, secret: SecretStream
+    job: Job, workload: Workload, clients: ArrayClients, count: int, secret: SecretStream
 ) -> Tensor:
     """The sum of what the first `count` clients send, by the real client step."""
-    job = ClientJob(plan, workload.model, workload.loss, clients, workload.example, secret, workload.device)
+    plan, phase = job.plan, job.phase(job.main, job.query(job.main, workload))
     weights = plan.layout.read(workload.model).numpy()
     request = Request(
-        1, plan.summation.training_stage, np.arange(count), {}, weights, plan.mechanism.initial_state()
+        1,
+        plan.summation.vector_stage,
+        np.arange(count),
+        {},
+        {"weights": weights},
+        plan.mechanism.initial_state(),
     )
-    total = ClientStep(job).handle(request, {}).answer.total
+    total = ClientStep(ClientJob(phase, clients, secret, workload.device)).handle(request, {}).answer.total
     assert total is not None
     return torch.from_numpy(in_the_clear(plan, total, public_streams(plan, 1))).float()
 

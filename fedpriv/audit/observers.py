@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedpriv.algorithms.server import OptimiserState
 from fedpriv.audit.canaries import Canaries
 from fedpriv.audit.runs import in_the_clear, public_streams
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.federation.messages import Request
+from fedpriv.federation.query import ServerState
 from fedpriv.mechanisms.bounded import chunks
 from fedpriv.mechanisms.codecs.base import Frame
 from fedpriv.planning.plan import Plan
@@ -36,7 +37,7 @@ def final_model(canaries: Canaries, change: np.ndarray) -> list[Scores]:
     return [Scores(steady, canaries.directions.project(change)[steady])]
 
 
-def released_update(plan: Plan, before: OptimiserState, after: OptimiserState) -> np.ndarray:
+def released_update(plan: Plan, before: ServerState, after: ServerState) -> np.ndarray:
     """A round's noisy mean update, up to its scale. The optimiser is public, so the models reveal this much."""
     for name in ("velocity", "first"):
         if name in after:
@@ -59,7 +60,7 @@ class Rounds:
     def add_sum(self, update: np.ndarray, signs: np.ndarray) -> None:
         self.add(_standardised(self._canaries.directions.project(update)), signs)
 
-    def known_turns(self) -> list[Scores]:
+    def known_participations(self) -> list[Scores]:
         """The signed sum over a canary's turns; then the same with whatever those turns share taken out."""
         seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
         balanced = signs - np.abs(signs) * signs.sum(0) / np.abs(signs).sum(0).clip(min=1)
@@ -70,7 +71,7 @@ class Rounds:
             found.append(Scores(some, (weights * seen).sum(0)[some] / lengths[some]))
         return found
 
-    def secret_turns(self, rate: float, noise_std: float) -> list[Scores]:
+    def secret_participations(self, rate: float, noise_std: float) -> list[Scores]:
         """The log-likelihood ratio of turns taken at this rate; then the same without what all rounds share."""
         seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
         shift, everyone = 1 / max(noise_std, 1 / _STRONGEST_TURN), np.arange(len(self._canaries))
@@ -98,7 +99,7 @@ class Replies:
         plan, streams = self._plan, public_streams(self._plan, request.round)
         owners, held = self._canaries.held_by(request.clients)
         updates = _standardised(np.stack([in_the_clear(plan, row, streams) for row in rows]))
-        if plan.settings.name("codec") == "none":
+        if Capability.IDENTITY_CODEC in plan.settings.codec.provides:
             self._seen[held] = self._canaries.directions.project(updates)[owners, held]
             return
         frame = Frame(plan.layout, request.state, streams.public)

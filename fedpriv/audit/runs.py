@@ -11,7 +11,7 @@ import numpy as np
 from fedpriv.core.modular import reduced
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
-from fedpriv.mechanisms.placements import Streams
+from fedpriv.mechanisms.trust_models import Streams
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import Destination
@@ -82,6 +82,6 @@ def public_streams(plan: Plan, number: int) -> Streams:
 
 def in_the_clear(plan: Plan, sent: np.ndarray, streams: Streams) -> np.ndarray:
     """What a vector that is not masked says of the coded update, in clip norms."""
-    placement = plan.placement
-    wired = sent if placement.bits is None else reduced(sent.astype(np.int64), placement.bits)
-    return placement.read(wired, streams)[: plan.settings.codec.coded(plan.layout).dimension]
+    trust_model = plan.trust_model
+    wired = sent if trust_model.bits is None else reduced(sent.astype(np.int64), trust_model.bits)
+    return trust_model.read(wired, streams)[: plan.settings.codec.coded(plan.layout).dimension]

@@ -1,81 +1,124 @@
-"""`fedpriv account`: ε for some noise, or the noise for some ε. It loads neither torch nor Ray."""
+"""`fedpriv account`: ε for some noise, or the noise for some ε, by a run's own planner.
+
+It loads neither torch nor Ray.
+"""
 
 import argparse
 import json
 from collections.abc import Sequence
+from typing import Annotated, Any
+
+from annotated_types import Interval
 
 from fedpriv.accounting import accountant
-from fedpriv.accounting.accounts import Guarantee
-from fedpriv.accounting.events import SENSITIVITY, Event, Gaussian, Repeated
-from fedpriv.core.checks import between, positive
+from fedpriv.config.compose import as_override, compose, groups, key_of
+from fedpriv.core.bounds import Count, Positive
+from fedpriv.core.capabilities import Capability
+from fedpriv.core.components import checked
 from fedpriv.core.errors import require
-from fedpriv.mechanisms import SAMPLERS
-from fedpriv.mechanisms.samplers import Schedule, default_cohort
+from fedpriv.core.vectors import Layout
+from fedpriv.planning.planner import make_plan
+from fedpriv.planning.settings import Settings
+from fedpriv.planning.statement import forecast
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "fedpriv account", description="User-level ε of Gaussian noise, without training."
+        "fedpriv account",
+        description="The ε and the noise that a run would have, without training.",
+        epilog="Any other setting of a run may follow, as key=value: secagg.dropout=0.2, train.batch_size=64.",
     )
     parser.add_argument("--population", type=int, default=1000, help="the number of clients (1000)")
-    parser.add_argument("--cohort", type=int, help="expected clients a round (a tenth)")
+    parser.add_argument("--cohort", type=int, help="expected clients a round (as a run would: a tenth)")
     parser.add_argument("--rounds", type=int, default=100, help="(100)")
-    parser.add_argument("--delta", type=float, help="(1e-5, and lower from 100,000 clients up)")
+    parser.add_argument("--delta", type=float, help="(1e-5, and lower from 100,000 protected units up)")
     wanted = parser.add_mutually_exclusive_group(required=True)
     wanted.add_argument("--noise-multiplier", type=float, help="noise std ÷ clip norm: prints its ε")
     wanted.add_argument("--epsilon", type=float, help="the budget: prints the noise that spends it")
-    parser.add_argument("--accountant", choices=accountant.ACCOUNTANTS, default="rdp")
-    parser.add_argument("--privacy", choices=("central", "local"), default="central")
-    parser.add_argument("--sampler", choices=SAMPLERS.classes, help="(poisson; min_separation for local)")
-    parser.add_argument("--max-participations", type=int, help="where each turn is charged (as a run would)")
+    parser.add_argument("--accountant", choices=accountant.METHODS, help="(rdp; pure for Laplace noise)")
+    parser.add_argument("--privacy", choices=sorted(set(groups()["privacy"]) - {"none"}), default="central")
+    parser.add_argument("--sampler", choices=groups()["sampler"], help="(that of the privacy mode)")
+    parser.add_argument("--noise", choices=groups()["noise"], help="(that of the privacy mode)")
+    parser.add_argument("--max-participations", type=int, help="where each is charged (as a run would)")
+    parser.add_argument(
+        "--dimension", type=int, default=10_000, help="trainable weights, for distributed DP (10000)"
+    )
+    parser.add_argument("--client-size", type=float, help="typical records a client, for DP-SGD")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help=argparse.SUPPRESS)
     return parser
 
 
 def main(argv: Sequence[str]) -> int:
-    given = _parser().parse_args(argv)
-    between("--population", given.population, 1, 10**12)
-    between("--cohort", given.cohort, 1, given.population)
-    between("--rounds", given.rounds, 1, 10**9)
-    between("--max-participations", given.max_participations, 1, given.rounds)
-    between("--noise-multiplier", given.noise_multiplier, *accountant.NOISE_RANGE)
-    positive("--epsilon", given.epsilon)
-    delta = accountant.checked_delta("--delta", given.delta, given.population)
-    schedule = Schedule(given.population, given.cohort or default_cohort(given.population), given.rounds)
-    local = given.privacy == "local"
-    name = given.sampler or ("min_separation" if local else "poisson")
-    sampler = SAMPLERS.build({"name": name})
-    secret = None if local else sampler.amplification
+    given = _parser().parse_intermixed_args(argv)
+    settings = _settings(given)
+    size = settings.dpsgd.client_size
     require(
-        not (secret and given.max_participations),
-        f"--max-participations does not fit --sampler {name}, which charges everyone every round: leave it out.",
+        size is not None or not settings.record_budget, "DP-SGD's sampling rate needs --client-size: give it."
     )
-    adjacency = secret.adjacency if secret else "replace_one" if local else "zero_out"
-    # As in a run: calibrating caps the turns at an even share, and given noise leaves them uncapped.
-    usual = sampler.most_turns(schedule) if given.noise_multiplier else schedule.fair_share
-    turns = None if secret else given.max_participations or usual
-
-    def whole_run(noise_multiplier: float) -> Event:
-        event = Gaussian(noise_multiplier / SENSITIVITY[adjacency])
-        return (
-            Repeated(turns, event) if turns else Repeated(schedule.rounds, sampler.amplify(event, schedule))
-        )
-
-    noise = given.noise_multiplier or accountant.calibrate(whole_run, given.epsilon, delta, given.accountant)
-    spent = accountant.epsilon([whole_run(noise)], delta, given.accountant)
-    guarantee = Guarantee(spent, delta, "user", "server" if local else "others", adjacency, given.accountant)
+    layout = Layout(("weights",), ((given.dimension,),))
+    plan = make_plan(settings, layout, given.population, round(given.population * (size or 1)))
+    (guarantee, *others), schedule = forecast(plan), plan.schedule
+    noise, sampler = plan.settings.privacy.noise_multiplier, plan.settings.name("sampler")
+    most = (
+        None if plan.secret_sample else plan.participation_cap or plan.sampler.most_participations(schedule)
+    )
     if given.json:
-        terms = {
+        shape = {
             "population": schedule.population,
             "cohort": schedule.expected_cohort,
             "rounds": schedule.rounds,
         }
-        terms_of_sampling = {"sampler": name, "max_participations": turns}
-        print(json.dumps({**guarantee.to_json(), "noise_multiplier": noise, **terms, **terms_of_sampling}))
-    else:
+        found = {**guarantee.to_json(), "noise_multiplier": noise, **shape, "sampler": sampler}
         print(
-            f"{guarantee}\nnoise multiplier {noise:.5g}; {schedule.expected_cohort:,} of {schedule.population:,} "
-            f"clients for {schedule.rounds:,} rounds{f', at most {turns:,} turns each' if turns else ''}\n"
-            f"({name} sampler, {guarantee.method})"
+            json.dumps(
+                {
+                    **found,
+                    "max_participations": most,
+                    "guarantees": [g.to_json() for g in (guarantee, *others)],
+                }
+            )
         )
+        return 0
+    print(guarantee, *(g for g in others if (g.unit, g.tier) != (guarantee.unit, guarantee.tier)), sep="\n")
+    print(
+        f"noise multiplier {noise:.5g}; {schedule.expected_cohort:,} of {schedule.population:,} clients for "
+        f"{schedule.rounds:,} rounds{f', at most {most:,} times each' if most else ''}\n"
+        f"({sampler} sampler, {plan.settings.name('noise')} noise, {guarantee.method})"
+    )
     return 0
+
+
+def _settings(given: argparse.Namespace) -> Settings:
+    kinds: dict[str, Any] = {
+        "population": Count,
+        "rounds": Count,
+        "dimension": Count,
+        "cohort": Annotated[int, Interval(ge=1, le=given.population)],
+        "max_participations": Annotated[int, Interval(ge=1, le=given.rounds)],
+        "noise_multiplier": accountant.NoiseMultiplier,
+        "epsilon": Positive,
+        "client_size": Positive,
+    }
+    for name, kind in kinds.items():
+        checked(f"--{name.replace('_', '-')}", getattr(given, name), kind | None)
+    accountant.checked_delta("--delta", given.delta, given.population)
+    keys = {
+        **{name: getattr(given, name) for name in ("privacy", "sampler", "noise", "cohort", "rounds")},
+        **{
+            f"privacy.{name}": getattr(given, name)
+            for name in ("delta", "noise_multiplier", "accountant", "max_participations")
+        },
+        "client": given.population,
+        "dpsgd.client_size": given.client_size,
+    }
+    flags = {
+        "privacy.epsilon": given.epsilon,
+        **{key: value for key, value in keys.items() if value is not None},
+    }
+    for key in map(key_of, given.settings):
+        require(key not in flags, f"{key} has a flag here: see `fedpriv account --help`.")
+    settings = Settings(compose([*(as_override(*pair) for pair in flags.items()), *given.settings]))
+    # A run's integers must hold its cohort's sum. That changes no ε unless the noise is shared.
+    exact = Capability.UNDIVIDED_NOISE in settings.privacy.provides
+    return settings.changed({"public_seed": 0, **({"secagg": {"name": "none"}} if exact else {})})

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedpriv.accounting import ledger as stored
 from fedpriv.accounting.accounts import rounded_up
+from fedpriv.planning.statement import spending_lines
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.parse_args(argv)
     with stored.Ledger(given.run if given.run.is_file() else given.run / stored.FILE) as ledger:
-        guarantees = ledger.guarantees()
+        guarantees, phases = ledger.guarantees(), ledger.spending()
         untiered = {name: b for name, b in ledger.balances.items() if b.account.tier is None}
         clients = (
             {name: balance.client_epsilons() for name, balance in untiered.items()} if given.clients else {}
@@ -31,6 +32,7 @@ def main(argv: Sequence[str]) -> int:
         found: dict[str, Any] = {
             "rounds": ledger.rounds,
             "guarantees": [guarantee.to_json() for guarantee in guarantees],
+            "phases": phases,
             "experiment": experiment,
         }
         if given.clients:
@@ -41,6 +43,8 @@ def main(argv: Sequence[str]) -> int:
     print(
         "\n".join(f"{guarantee} ({guarantee.method})" for guarantee in guarantees) or "No privacy guarantee."
     )
+    for line in spending_lines(phases):
+        print(f"  {line}")
     for name, spent in clients.items():
         for value, count in zip(*np.unique(spent, return_counts=True), strict=True):
             print(f"{count:>12,} clients at ε = {rounded_up(value)} on the `{name}` account")

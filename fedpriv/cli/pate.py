@@ -8,7 +8,7 @@ from fedpriv.config.compose import compose_section, help_for, key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.core.components import parse
 from fedpriv.core.errors import require
-from fedpriv.pate.options import PateSettings
+from fedpriv.planning.pate_settings import PateSettings
 from fedpriv.runs.folder import Destination
 
 _USAGE = """Train a student on public data from the noisy votes of private teachers.
@@ -56,14 +56,14 @@ def main(argv: Sequence[str]) -> int:
     values, destination = pate_settings(argv)
 
     from fedpriv.console.pate import PateDisplay
-    from fedpriv.pate.run import PateRun
-    from fedpriv.runtimes.inprocess import InProcess, torch_threads
+    from fedpriv.runs.pate import PateRun
+    from fedpriv.runtimes import RUNTIMES
 
-    workers = InProcess(values["runtime"].get("workers")).workers
+    runtime = RUNTIMES.build(values["runtime"])
     run = PateRun.from_values(values, destination)
-    with PateDisplay(run) as display, run, torch_threads(workers):
+    with PateDisplay(run) as display, run:
         display.plan()
-        run.execute(display)
+        runtime.execute(run, display)
     return 0
 
 

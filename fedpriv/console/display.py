@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedpriv.accounting.accounts import Guarantee, rounded_up
-from fedpriv.planning.statement import forecast, runs_short, statement
+from fedpriv.planning.statement import runs_short, spending_lines
 from fedpriv.report import write_run_report
 from fedpriv.report.page import can_draw
 from fedpriv.runs.run import Run
@@ -52,7 +52,7 @@ class Display:
 
     def plan(self) -> None:
         run, plan = self._run, self._run.plan
-        words = statement(plan, run.workload.data.caveats)
+        words = run.job.statement(run.workload.data.caveats)
         self._table(
             "Plan",
             [
@@ -62,8 +62,9 @@ class Display:
                     [f"{type(run.workload.model).__name__}, {plan.layout.dimension:,} trainable weights"],
                 ),
                 ("Rounds", [words.sampling]),
-                ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in forecast(plan)]),
+                ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in run.job.forecast()]),
                 ("", words.beside),
+                ("Phases", words.phases),
                 ("Trust", [words.trust]),
                 ("Noise", words.noise),
                 ("Note", words.warnings),
@@ -72,6 +73,10 @@ class Display:
         )
 
     def started(self, description: str) -> None:
+        run = self._run
+        if run.phase.index != run.job.main:
+            self._table(None, [("Phase", [f"{run.phase.name}: {description}"])])
+            return
         self._table(None, [("Runs on", [description])])
         self._console.print()
         if self._console.is_terminal:
@@ -85,6 +90,8 @@ class Display:
             self._progress.start()
 
     def round(self, metrics: Mapping[str, Any]) -> None:
+        if "phase" in metrics:
+            return
         scores = _scores(metrics)
         self._scores = scores or self._scores
         parts = [self._scores]
@@ -108,8 +115,8 @@ class Display:
         for balance in self._run.ledger.balances.values() if self._warn else ():
             cap = balance.account.cap
             plan = self._run.plan
-            last_turn = not plan.secret_sample and balance.most_turns() == plan.participation_cap
-            if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or last_turn):
+            at_cap = not plan.secret_sample and balance.most_participations() == plan.participation_cap
+            if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or at_cap):
                 self._warn = False
                 self._line(
                     f"warning: the budget is running low: {balance.guarantees()[0]}, of a cap of {cap:g}."
@@ -133,6 +140,7 @@ class Display:
             [
                 ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
                 ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
+                ("Phases", spending_lines(summary["phases"])),
                 ("", summary["statement"].get("beside", ())),
                 ("Note", [*notes, *summary["statement"]["warnings"]]),
                 ("Folder", [str(folder)]),

@@ -3,26 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
-
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.console import display
-from fedpriv.pate.run import PateRun
-from fedpriv.pate.statement import advice, statement
+from fedpriv.planning.pate_statement import advice
+from fedpriv.runs.pate import PateRun
 
 _CONTINUE = "Continue with fedpriv pate resume={folder}"
 
 
 class PateDisplay(display.Display):
-    def __init__(self, run: PateRun) -> None:
-        self._pate = run
-        self._run = run  # type: ignore[assignment]  # what is inherited needs its folder and summary alone
-        self._console = Console(highlight=False, markup=False, emoji=False)
-        self._progress = None
+    _run: PateRun
 
     def plan(self) -> None:
-        run, plan, model = self._pate, self._pate.plan, self._pate.workload.model
-        words = statement(plan, run.workload.data.caveats)
+        run, plan, model = self._run, self._run.plan, self._run.workload.model
+        words = run.job.statement(run.workload.data.caveats)
         weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._table(
             "Plan",
@@ -33,7 +27,7 @@ class PateDisplay(display.Display):
                     [f"{type(model).__name__}, {weights:,} trainable weights, for teachers and student"],
                 ),
                 ("Teachers", [words.sampling]),
-                ("Costs", [f"{guarantee} ({guarantee.method})" for guarantee in plan.forecast()]),
+                ("Costs", [f"{guarantee} ({guarantee.method})" for guarantee in run.job.forecast()]),
                 ("Trust", [words.trust]),
                 ("Noise", words.noise),
                 ("Note", [*advice(plan), *words.warnings]),
@@ -45,7 +39,7 @@ class PateDisplay(display.Display):
         self._table(None, [("Runs on", [description])])
 
     def round(self, metrics: Mapping[str, Any]) -> None:
-        queries = self._pate.plan.mechanism.queries
+        queries = self._run.plan.gnmax.queries
         learning = (
             " The student is learning them." if metrics["answered"] and not metrics["student_trained"] else ""
         )
@@ -54,7 +48,7 @@ class PateDisplay(display.Display):
         )
 
     def _summary(self, summary: Mapping[str, Any]) -> None:
-        folder, done = self._pate.folder.path, summary["status"] == "completed"
+        folder, done = self._run.folder.path, summary["status"] == "completed"
         scores = display._scores(summary["scores"]) if done else ""
         self._console.print()
         self._table(

@@ -1,12 +1,22 @@
 """A model's trainable weights as one flat vector, and blocks of client updates to it."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+
+from fedpriv.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Arrays = Mapping[str, np.ndarray]
+"""Named arrays: the form of all state that is stored or sent."""
 
 _NORM_CHUNK = 4096
 
@@ -19,7 +29,7 @@ class Layout:
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Layout":
+    def of(cls, model: nn.Module) -> Layout:
         trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         return cls(tuple(name for name, _ in trainable), tuple(tuple(p.shape) for _, p in trainable))
 
@@ -36,11 +46,10 @@ class Layout:
         weights = dict(model.named_parameters())
         return torch.cat([weights[name].detach().reshape(-1).float() for name in self.names])
 
-    @torch.no_grad()
     def write(self, vector: Tensor, model: nn.Module) -> None:
         weights = dict(model.named_parameters())
         for name, view in self.views(vector).items():
-            weights[name].copy_(view)
+            weights[name].detach().copy_(view)
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
         """The tensors of a [..., d] vector, sharing its memory."""

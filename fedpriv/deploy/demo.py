@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.config.compose import compose, key_of
+from fedpriv.core.components import parse
 from fedpriv.core.errors import require
 from fedpriv.deploy.device.node import node_command
 from fedpriv.deploy.device.own_data import PREPARED
@@ -17,14 +18,14 @@ from fedpriv.deploy.server import planning, proxy
 from fedpriv.deploy.server.federation import Federation
 from fedpriv.deploy.server.gateway import Gateway
 from fedpriv.deploy.server.jobs import Timeouts
-from fedpriv.deploy.server.runner import conduct
+from fedpriv.deploy.server.runner import run_on_fleet
 from fedpriv.runs.workload import load_workload, with_public_seed
 
 DEVICES, MOST_DEVICES, ROUNDS = 3, 32, 5
 
 
-def demo(overrides: Sequence[str], patience: Timeouts) -> None:
-    """Each device is dealt the examples that its client has in the simulation."""
+def demo(overrides: Sequence[str], timeouts: Timeouts) -> None:
+    """Each device gets the examples that its client has in the simulation."""
     given = {key_of(text) for text in overrides}
     require(
         "resume" not in given, "The demo's devices end with it, so it cannot be resumed: start a new one."
@@ -43,9 +44,8 @@ def demo(overrides: Sequence[str], patience: Timeouts) -> None:
     run = planning.run_on_devices(settings, workload, destination, names, clients.examples / count)
     # One person owns these devices and the server, so the policy accepts this run, and the run's budget binds.
     unit = run.plan.accounts[0].unit if run.plan.accounts else "user"
-    policy = Policy(
-        None, 1e-5, "record" if unit == "record" else "user", (settings.name("privacy"),), 1, 0.99, 0.0
-    )
+    limits = {"epsilon": None, "min_cohort": 1, "max_dropout": 0.99, "min_collusion": 0.0}
+    policy = parse(Policy, {**limits, "unit": unit, "modes": [settings.name("privacy")]}, "policy")
     own = compose([]) | {key: settings.values[key] for key in ("model", "loss", "device")}
 
     with contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ def demo(overrides: Sequence[str], patience: Timeouts) -> None:
             devices.append(Child(command, state / "log", environment={"OMP_NUM_THREADS": "1"}))
             stack.callback(devices[-1].stop)
         try:
-            conduct(run, gateway.link, federation.members(), patience)
+            run_on_fleet(run, gateway.link, federation.members(), timeouts)
         except Exception:
             for name, device in zip(names, devices, strict=True):
                 print(f"{name}: {device.last_words()}")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedpriv.engines.convolution import CONVOLUTIONS, Window
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.unfused import FUSED, unfused
-from fedpriv.engines.vectorised.convolution import CONVOLUTIONS, Window
 
 
 @dataclass(frozen=True)

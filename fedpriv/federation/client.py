@@ -1,31 +1,27 @@
-"""The client step: train, encode, clip, add local noise, answer. Every runtime and every device runs this."""
+"""The client step: compute, encode, clip, add local noise, answer. Every runtime and every device runs this."""
 
 from collections.abc import Iterator, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from safetensors import numpy as safetensors
+from torch import Tensor
 
 from fedpriv.accounting.events import Event
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Clients
-from fedpriv.engines.select import make_trainer
 from fedpriv.federation.messages import Diagnostics, Reply, Request
-from fedpriv.models.base import Loss
-from fedpriv.planning.plan import Plan
+from fedpriv.federation.phase import Phase
+from fedpriv.federation.query import Computed
 
 
 @dataclass(frozen=True)
 class ClientJob:
-    """All that it takes to play some clients."""
+    """All that it takes to play some clients through one phase."""
 
-    plan: Plan
-    model: nn.Module
-    loss: Loss
+    phase: Phase
     clients: Clients
-    example: tuple[np.ndarray, np.ndarray]
-    """A small batch of the right shapes, on which to choose a training engine."""
     secret: SecretStream
     device: torch.device
 
@@ -33,60 +29,64 @@ class ClientJob:
 class ClientStep:
     def __init__(self, job: ClientJob) -> None:
         self._job = job
-        self.trainer = make_trainer(
-            job.model,
-            job.loss,
-            job.plan.settings.train,
-            example=job.example,
-            device=job.device,
-            dpsgd=job.plan.dpsgd,
-        )
+        self.query = job.phase.query.to(job.device)
 
     def handle(self, request: Request, memory: MutableMapping[int, bytes]) -> Reply:
         """`memory` is what each client keeps between the stages of a round."""
-        plan, work = self._job.plan, _Work()
-        question = request.question(memory, plan.context(request.round))
-        answer = plan.summation.answer(question, lambda summed: self._vectors(request, summed, work))
-        return Reply(answer, work.events, work.diagnostics())
+        phase, work = self._job.phase, _Work()
+        question = request.question(memory, phase.context(request.round))
+        answer = phase.summation.answer(question, lambda summed: self._vectors(request, summed, work))
+        if work.state and not phase.keeps_client_state:
+            raise AssertionError(
+                f"The {phase.name} query keeps state for clients, and was not planned for that."
+            )
+        return Reply(answer, work.events, work.diagnostics(), work.state)
 
     def _vectors(
         self, request: Request, summed: bool, work: "_Work"
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        job = self._job
-        streams = job.plan.streams(job.secret, request.round)
-        weights = torch.tensor(request.weights, device=job.device)
-        sizes = job.clients.sizes(request.clients)
+        job, phase, stored = self._job, self._job.phase, request.client_state
+        streams, sizes = phase.streams(job.secret, request.round), job.clients.sizes(request.clients)
 
         def one_block(positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            """Its updates are freed before the next block trains."""
+            """Its updates are freed before the next block is computed."""
             clients = request.clients[positions]
-            trained = self.trainer.train(weights, job.clients.block(clients), streams.public, streams.secret)
-            work.drew("record", trained.event)
-            work.norms.append(trained.updates.squared_norms().sum(1).sqrt())
-            work.losses.append(trained.losses)
-            work.failures.update(trained.failures)
-            influence = job.plan.influence(clients, sizes[positions])
-            for sent in job.plan.mechanism.send(
-                trained.updates, clients, request.state, streams, summed, influence
+            state = (
+                {c: safetensors.load(stored[c]) for c in clients.tolist() if c in stored} if stored else {}
+            )
+            computed = self.query.compute(request.broadcast, job.clients.block(clients), state, streams)
+            work.add(computed)
+            influence = phase.influence(clients, sizes[positions])
+            for sent in phase.mechanism.send(
+                computed.updates, clients, request.state, streams, summed, influence
             ):
                 work.drew("user", sent.event)
                 yield sent.clients, sent.values
 
-        for positions in self.trainer.blocks(sizes):
+        for positions in self.query.blocks(sizes):
             yield from one_block(positions)
 
 
+@dataclass
 class _Work:
     """What came to light while one request was served."""
 
-    def __init__(self) -> None:
-        self.events: dict[str, Event] = {}
-        self.norms: list[Tensor] = []
-        self.losses: list[Tensor] = []
-        self.failures: dict[int, str] = {}
+    events: dict[str, Event] = field(default_factory=dict)
+    state: dict[int, bytes] = field(default_factory=dict)
+    norms: list[Tensor] = field(default_factory=list)
+    losses: list[Tensor] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
 
-    def drew(self, account: str, event: Event | None) -> None:
-        if event is not None and self.events.setdefault(account, event) != event:
+    def add(self, computed: Computed) -> None:
+        self.drew("record", computed.event)
+        self.norms.append(norms := computed.updates.squared_norms().sum(1).sqrt())
+        self.losses.append(torch.full_like(norms, torch.nan) if computed.losses is None else computed.losses)
+        self.failures.update(computed.failures)
+        for client, arrays in computed.client_state.items():
+            self.state[client] = safetensors.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
+
+    def drew(self, unit: str, event: Event | None) -> None:
+        if event is not None and self.events.setdefault(unit, event) != event:
             raise AssertionError(f"Clients of one request drew different noise: {event}.")
 
     def diagnostics(self) -> Diagnostics | None:

@@ -1,9 +1,8 @@
-"""The round: sample, check the budget, collect the sum, add central noise, step the server, commit."""
+"""The round, for any query: sample, check the budget, collect the sum, add central noise, apply, commit."""
 
-import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,18 +13,29 @@ from fedpriv.accounting.events import Event
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import RunError
 from fedpriv.core.randomness import SecretStream
+from fedpriv.core.vectors import Arrays
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.exchange import RoundExchange
-from fedpriv.federation.messages import Transport
-from fedpriv.mechanisms.mechanism import State, shared
-from fedpriv.mechanisms.placements import Streams
-from fedpriv.mechanisms.samplers import Roster
-from fedpriv.planning.plan import Plan
-
-Scorer = Callable[[Tensor], dict[str, float]]
-Guide = Callable[[Tensor, Streams], Tensor]
+from fedpriv.federation.messages import Request, Transport
+from fedpriv.federation.phase import Phase
+from fedpriv.federation.query import ServerState
+from fedpriv.mechanisms.mechanism import shared
+from fedpriv.mechanisms.samplers import ParticipationHistory
+from fedpriv.mechanisms.trust_models import Streams
 
 _FRUITLESS_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class ServerHooks:
+    """What the server computes from public data alone."""
+
+    scores: Callable[[ServerState, int], dict[str, float]]
+    """Of the model after a round."""
+    public_updates: Callable[[ServerState, Streams], Tensor]
+    """For codecs that are steered by them."""
+    labels: Mapping[str, Any]
+    """Added to the metrics of every round."""
 
 
 @dataclass(frozen=True)
@@ -37,120 +47,144 @@ class Round:
     """Outside the guarantee."""
 
 
-class Coordinator:
-    """Carries on from wherever the ledger ends. Nothing of a round is returned until it is committed."""
+def opening(phase: Phase, released: ServerState) -> Checkpoint:
+    """The state in which a phase begins."""
+    return Checkpoint(
+        {**released, **phase.query.start(released)}, phase.mechanism.initial_state(), phase.index
+    )
 
-    def __init__(self, plan: Plan, ledger: Ledger, secret: SecretStream, score: Scorer, guide: Guide) -> None:
-        self._plan, self._ledger, self._secret, self._score, self._guide = plan, ledger, secret, score, guide
-        self.checkpoint = Checkpoint.from_bytes(ledger.checkpoint())
-        self._roster = Roster(plan.schedule.population, plan.participation_cap)
-        for number, cohort in ledger.cohorts():
-            self._roster.record(number, cohort)
+
+class Coordinator:
+    """Runs one phase from wherever the ledger ends. Nothing of a round is returned until it is committed."""
+
+    def __init__(self, phase: Phase, ledger: Ledger, secret: SecretStream, hooks: ServerHooks) -> None:
+        self.phase, self._ledger, self._secret, self._hooks = phase, ledger, secret, hooks
+        stored = Checkpoint.from_bytes(ledger.checkpoint())
+        self.checkpoint = stored if stored.phase == phase.index else opening(phase, stored.server)
+        self._history = ParticipationHistory(phase.schedule.population, phase.participation_cap)
+        for number, cohort in ledger.cohorts(phase.index):
+            self._history.record(number, cohort)
         self._fruitless = 0
 
     def step(self, transport: Transport) -> Round | None:
-        """Run the next round. `None` once the rounds or the budget are spent."""
-        plan, ledger, before, started = self._plan, self._ledger, self.checkpoint, time.perf_counter()
-        number = ledger.rounds + 1
-        streams = plan.streams(self._secret, number)
-        if number > plan.schedule.rounds or (cohort := self._sample(number, streams, transport)) is None:
+        """Run the next round. `None` once the phase's rounds or its budget are spent."""
+        phase, ledger, before, started = self.phase, self._ledger, self.checkpoint, time.perf_counter()
+        number, mechanism = ledger.progress[phase.index] + 1, phase.mechanism
+        streams = phase.streams(self._secret, number)
+        if number > phase.schedule.rounds or (cohort := self._sample(number, streams, transport)) is None:
             return None
-        process = plan.placement.process
-        planned = None if process is None else process.planned(number, before.mechanism)
-        charges = plan.charges(cohort, planned)
-        if not ledger.allows(charges):
+        noise = mechanism.trust_model.server_noise
+        planned = None if noise is None else noise.planned(number, before.mechanism)
+        charges = phase.charges(cohort, planned)
+        if not ledger.allows([*charges, *phase.reserved]):
             return None
-
         metrics = self._public_metrics(number, charges)
-        # What real devices send is released to the server at once, so it is charged before they are asked.
-        prepaid = transport.remote and bool(plan.client_events)
-        if prepaid:
-            self._commit(charges, cohort, {**metrics, "abandoned": True}, None)
 
-        weights = before.server["weights"]
-        state = plan.mechanism.prepare(before.mechanism, streams, lambda: self._guide(weights, streams))
-        faults = streams.secret.child("faults")
-        exchange = RoundExchange(plan, transport, number, cohort, weights.numpy(), shared(state), faults)
-        total = plan.summation.collect(cohort, plan.context(number), exchange)
-        self._watch(exchange)
-        after, signal = (
-            (before, {}) if total is None else self._advance(total, state, planned, number, streams)
+        # What real devices send is released to the server at once, so it is charged before they are asked.
+        prepaid = transport.remote and bool(phase.client_events)
+        if prepaid:
+            self._commit(charges, cohort, {**metrics, "abandoned": True}, before if number == 1 else None, {})
+
+        state = mechanism.prepare(
+            before.mechanism, streams, lambda: self._hooks.public_updates(before.server, streams)
         )
-        if total is None:
-            metrics["abandoned"] = True
-        metrics |= plan.settings.codec.findings(after.mechanism)
+        kept = ledger.client_state(phase.index, cohort) if phase.keeps_client_state else {}
+        request = Request(
+            number, phase.summation.vector_stage, cohort, {}, phase.query.broadcast(before.server),
+            shared(state), phase.index, kept,
+        )  # fmt: skip
+        exchange = RoundExchange(phase, transport, request, streams.secret.child("faults"))
+        total = phase.summation.collect(cohort, phase.context(number), exchange)
+        self._watch(exchange)
+        after, found, signal = (
+            (before, {"abandoned": True}, {})
+            if total is None
+            else self._apply(total, state, planned, number, streams)
+        )
 
         scoring = time.perf_counter()
-        if number % plan.settings.eval.every == 0 or number == plan.schedule.rounds:
-            metrics = {**self._score(plan.settings.server.result(after.server)), **metrics}
+        metrics = (
+            self._hooks.scores(after.server, number)
+            | metrics
+            | found
+            | mechanism.codec.findings(after.mechanism)
+        )
         scoring = time.perf_counter() - scoring
-
         if prepaid:
-            ledger.settle(metrics, after.to_bytes())
+            ledger.settle(metrics, after.to_bytes(), exchange.client_state)
         else:
-            self._commit(charges, cohort, metrics, after.to_bytes())
+            self._commit(charges, cohort, metrics, after, exchange.client_state)
         self.checkpoint = after
-        diagnostics = exchange.diagnostics(plan.mechanism.clip_norm(state)) | signal
+        diagnostics = exchange.diagnostics(mechanism.clip_norm(state)) | signal
         return Round(
             metrics, {"round": number, **diagnostics, "seconds": time.perf_counter() - started - scoring}
         )
 
+    def postprocess(self, changes: ServerState, metrics: Mapping[str, Any]) -> None:
+        """Store what was worked out from released values since the last round, at no cost in privacy."""
+        after = replace(self.checkpoint, server={**self.checkpoint.server, **changes})
+        self._ledger.settle(metrics, after.to_bytes())
+        self.checkpoint = after
+
     def _sample(self, number: int, streams: Streams, transport: Transport) -> np.ndarray | None:
-        """`None` when too few clients have a turn left. A secret sample goes on, or stopping would give it away."""
-        plan, fewest = self._plan, self._plan.summation.terms.min_survivors
-        if not plan.secret_sample and self._roster.remaining() < max(fewest, 1):
+        """`None` when too few clients may still take part. A secret sample goes on, or stopping would reveal it."""
+        phase, fewest = self.phase, self.phase.summation.terms.min_survivors
+        if not phase.secret_sample and self._history.remaining() < max(fewest, 1):
             return None
-        self._roster.online = transport.online()
-        cohort = plan.sampler.draw(number, plan.schedule, self._roster, streams.secret.child("sample"))
-        return (
-            cohort if len(cohort) >= fewest else cohort[:0]
-        )  # a sum that could not be opened is not asked for
+        self._history.online = transport.online()
+        cohort = phase.sampler.draw(number, phase.schedule, self._history, streams.secret.child("sample"))
+        return cohort if len(cohort) >= fewest else cohort[:0]  # a sum that cannot be opened is not asked for
 
     def _commit(
-        self, charges: Sequence[Charge], cohort: np.ndarray, metrics: dict[str, Any], state: bytes | None
+        self,
+        charges: Sequence[Charge],
+        cohort: np.ndarray,
+        metrics: dict[str, Any],
+        after: Checkpoint | None,
+        client_state: Mapping[int, bytes],
     ) -> None:
         # A secret sample is written down only where a client's own account needs it.
-        needed = any(charge.clients is not None for charge in charges) or not self._plan.secret_sample
-        self._ledger.commit(charges, cohort if needed else None, metrics, state)
-        self._roster.record(self._ledger.rounds, cohort)
+        needed = any(charge.clients is not None for charge in charges) or not self.phase.secret_sample
+        state = None if after is None else after.to_bytes()
+        self._ledger.commit(
+            charges, cohort if needed else None, metrics, state, self.phase.index, client_state
+        )
+        self._history.record(metrics["round"], cohort)
 
-    def _advance(
-        self, total: np.ndarray, state: State, planned: Event | None, number: int, streams: Streams
-    ) -> tuple[Checkpoint, dict[str, float]]:
-        plan = self._plan
-        release = plan.mechanism.release(total, state, number, streams)
+    def _apply(
+        self, total: np.ndarray, state: Arrays, planned: Event | None, number: int, streams: Streams
+    ) -> tuple[Checkpoint, dict[str, Any], dict[str, float]]:
+        """The next checkpoint, the query's metrics, and diagnostics."""
+        phase, server = self.phase, self.checkpoint.server
+        release = phase.mechanism.release(total, state, number, streams)
         if release.event != planned:
             raise RunError(
                 f"The noise drawn ({release.event}) is not the noise planned, so nothing was released."
             )
-        server = plan.settings.server.step(
-            self.checkpoint.server, release.estimate, number, plan.schedule.rounds
-        )
-        if not math.isfinite(server["weights"].sum()):
-            raise RunError(
-                f"The model overflowed in round {number}: start again with a lower server.lr or train.lr."
-            )
-        signal = {"estimate_norm": float(release.estimate.norm()), "noise_norm": plan.noise_norm(state)}
-        return Checkpoint(server, release.state), signal
+        changes, metrics = phase.query.apply(server, release.estimate, number)
+        signal = {
+            "estimate_norm": float(release.estimate.norm()),
+            "noise_norm": phase.mechanism.noise_norm(state),
+        }
+        return Checkpoint({**server, **changes}, release.state, phase.index), metrics, signal
 
     def _public_metrics(self, number: int, charges: Sequence[Charge]) -> dict[str, Any]:
+        """`epsilon` is that of the whole job so far."""
         metrics: dict[str, Any] = {"round": number, "epsilon": None}
         if balances := self._ledger.after(charges):
             same_unit = [b.guarantees()[0] for b in balances if b.account.unit == balances[0].account.unit]
             headline = max(same_unit, key=lambda guarantee: guarantee.epsilon)
             metrics |= {key: getattr(headline, key) for key in ("epsilon", "delta", "unit", "observer")}
-        metrics["clip_norm"] = self._plan.clip_norm(self.checkpoint.mechanism)
-        if self._plan.settings.top.seed is not None:
-            metrics["experiment"] = True
-        return metrics
+        clip_norm = self.phase.example_clip_norm or self.phase.mechanism.clip_norm(self.checkpoint.mechanism)
+        return {**metrics, "clip_norm": clip_norm, **self._hooks.labels}
 
     def _watch(self, exchange: RoundExchange) -> None:
         """Stop rather than spend the whole budget on rounds of pure noise."""
         if exchange.fruitless is not None:
             self._fruitless = self._fruitless + 1 if exchange.fruitless else 0
-        if self._fruitless >= min(_FRUITLESS_ROUNDS, self._plan.schedule.rounds):
+        if self._fruitless >= min(_FRUITLESS_ROUNDS, self.phase.schedule.rounds):
             cause = next(iter(exchange.failures.values()), "they declined, or did not answer in time")
             raise RunError(
-                f"No client has given an update for {self._fruitless} rounds. "
+                f"No client has given an update for {self._fruitless} round{'s' * (self._fruitless > 1)}. "
                 f"The cause, which is outside the guarantee: {cause}"
             )

@@ -8,53 +8,47 @@ import numpy as np
 
 from fedpriv.core.randomness import SecretStream
 from fedpriv.federation.messages import Diagnostics, Request, Transport
-from fedpriv.mechanisms.mechanism import State
-from fedpriv.planning.plan import Plan
+from fedpriv.federation.phase import Phase
 from fedpriv.secagg.base import Answer
 
 
 class RoundExchange:
     """The `Exchange` that a summation drives."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        transport: Transport,
-        number: int,
-        cohort: np.ndarray,
-        weights: np.ndarray,
-        state: State,
-        faults: SecretStream,
-    ) -> None:
-        self._plan, self._transport = plan, transport
-        self._number, self._cohort, self._weights, self._state = number, cohort, weights, state
-        chance = plan.settings.faults.dropout
+    def __init__(self, phase: Phase, transport: Transport, request: Request, faults: SecretStream) -> None:
+        """`request` is that of the stage that carries vectors back, to the whole cohort."""
+        self._phase, self._transport, self._request = phase, transport, request
+        self._cohort = cohort = request.clients
+        chance = phase.dropout
         self._lost = cohort[faults.generator().random(len(cohort)) < chance] if chance else cohort[:0]
+        self.client_state: dict[int, bytes] = {}
         self._answered: set[int] = set()
         self._bytes_down = self._bytes_up = 0
         self._diagnostics: list[Diagnostics] = []
 
     def __call__(self, stage: str, clients: np.ndarray, personal: Mapping[int, bytes]) -> Iterator[Answer]:
-        request = Request(self._number, stage, clients, personal)
-        training = stage == self._plan.summation.training_stage
-        if training:
+        request = Request(self._request.round, stage, clients, personal, phase=self._request.phase)
+        computes = stage == self._request.stage
+        if computes:
             # Simulated dropouts vanish here, where recovering from them costs the protocol most.
-            request = replace(request, weights=self._weights, state=self._state)
-            request = request.to(np.setdiff1d(clients, self._lost, assume_unique=True))
-            shared = self._weights.nbytes + sum(value.nbytes for value in self._state.values())
+            request = replace(self._request, personal=personal).to(
+                np.setdiff1d(clients, self._lost, assume_unique=True)
+            )
+            shared = sum(value.nbytes for value in (*request.broadcast.values(), *request.state.values()))
             self._bytes_down += shared * len(clients)
         self._bytes_down += sum(map(len, personal.values()))
         if not len(request.clients):
             return
         for reply in self._transport.exchange(request):
             answer = reply.answer
+            self.client_state.update(reply.client_state)
             self._bytes_up += sum(map(len, answer.personal.values()))
-            if training and reply.events != self._plan.client_events:
+            if computes and reply.events != self._phase.client_events:
                 continue  # it did not draw the noise that the ledger is about to record
             if answer.total is not None:
                 self._bytes_up += answer.total.nbytes * len(answer.clients)
-                answer = replace(answer, total=self._plan.mechanism.admit(answer.total, len(answer.clients)))
-            if training and (answer.total is not None or answer.personal):
+                answer = replace(answer, total=self._phase.mechanism.admit(answer.total, len(answer.clients)))
+            if computes and (answer.total is not None or answer.personal):
                 self._answered.update(answer.clients.tolist())
             if reply.diagnostics is not None:
                 self._diagnostics.append(reply.diagnostics)

@@ -7,24 +7,32 @@ from typing import Protocol
 import numpy as np
 
 from fedpriv.accounting.events import Event
-from fedpriv.mechanisms.mechanism import State
+from fedpriv.core.vectors import Arrays
 from fedpriv.secagg.base import Answer, Question
 
 
 @dataclass(frozen=True)
 class Request:
     round: int
+    """Counted from 1 in each phase."""
     stage: str
     clients: np.ndarray
     personal: Mapping[int, bytes] = field(default_factory=dict)
-    weights: np.ndarray | None = None
-    """The global model, in the stage that trains."""
-    state: State = field(default_factory=dict)
+    broadcast: Arrays = field(default_factory=dict)
+    """The query's, in the stage that carries vectors back."""
+    state: Arrays = field(default_factory=dict)
+    """The mechanism's, in the same stage."""
+    phase: int = 0
+    client_state: Mapping[int, bytes] = field(default_factory=dict)
+    """What the query keeps for each client. A simulation holds it for them; a device fills in its own."""
 
     def to(self, clients: np.ndarray) -> "Request":
         """The part of this request that concerns some of its clients."""
-        personal = {c: self.personal[c] for c in clients.tolist()} if self.personal else {}
-        return replace(self, clients=clients, personal=personal)
+        personal, state = (
+            {c: each[c] for c in clients.tolist() if c in each} if each else {}
+            for each in (self.personal, self.client_state)
+        )
+        return replace(self, clients=clients, personal=personal, client_state=state)
 
     def question(self, memory: MutableMapping[int, bytes], context: bytes) -> Question:
         return Question(self.stage, self.clients, self.personal, memory, context)
@@ -43,8 +51,10 @@ class Diagnostics:
 class Reply:
     answer: Answer
     events: Mapping[str, Event] = field(default_factory=dict)
-    """The noise that each of these clients drew, by account."""
+    """The noise that each of these clients drew, by unit."""
     diagnostics: Diagnostics | None = None
+    client_state: Mapping[int, bytes] = field(default_factory=dict)
+    """Where it has changed. It never leaves a device."""
 
 
 class Transport(Protocol):

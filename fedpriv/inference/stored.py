@@ -101,7 +101,7 @@ class StoredRun:
 
 def _require_format(path: Path, found: Any) -> None:
     require(
-        found == files.FORMAT,
+        found in range(1, files.FORMAT + 1),
         f"{path} has format {found}, and this version reads format {files.FORMAT}: upgrade fedpriv.",
     )
 

@@ -7,25 +7,25 @@ from fedpriv.core.components import Registry
 if TYPE_CHECKING:
     from fedpriv.mechanisms.clipping import ClipRule
     from fedpriv.mechanisms.noise.distributions import Noise
-    from fedpriv.mechanisms.noise.spending import Even
+    from fedpriv.mechanisms.noise.spending import EvenSpending
     from fedpriv.mechanisms.samplers import Sampler
 
 SAMPLERS: "Registry[Sampler]" = Registry(
     "sampler",
     {
-        "poisson": "fedpriv.mechanisms.samplers:Poisson",
-        "fixed": "fedpriv.mechanisms.samplers:Fixed",
-        "min_separation": "fedpriv.mechanisms.samplers:MinSeparation",
+        "poisson": "fedpriv.mechanisms.samplers:PoissonSampler",
+        "fixed": "fedpriv.mechanisms.samplers:FixedSizeSampler",
+        "min_separation": "fedpriv.mechanisms.samplers:MinSeparationSampler",
     },
 )
 
 CLIPS: "Registry[ClipRule]" = Registry(
     "clip",
     {
-        "adaptive": "fedpriv.mechanisms.clipping:Adaptive",
-        "fixed": "fedpriv.mechanisms.clipping:Fixed",
-        "per_layer": "fedpriv.mechanisms.clipping:PerLayer",
-        "none": "fedpriv.mechanisms.clipping:Fixed",
+        "adaptive": "fedpriv.mechanisms.clipping:AdaptiveClip",
+        "fixed": "fedpriv.mechanisms.clipping:FixedClip",
+        "per_layer": "fedpriv.mechanisms.clipping:PerLayerClip",
+        "none": "fedpriv.mechanisms.clipping:FixedClip",
     },
 )
 
@@ -40,11 +40,11 @@ NOISES: "Registry[Noise]" = Registry(
     },
 )
 
-SPENDINGS: "Registry[Even]" = Registry(
+SPENDINGS: "Registry[EvenSpending]" = Registry(
     "spending",
     {
-        "even": "fedpriv.mechanisms.noise.spending:Even",
-        "schedule": "fedpriv.mechanisms.noise.spending:Scheduled",
-        "adaptive": "fedpriv.mechanisms.noise.spending:Adaptive",
+        "even": "fedpriv.mechanisms.noise.spending:EvenSpending",
+        "schedule": "fedpriv.mechanisms.noise.spending:ScheduledSpending",
+        "adaptive": "fedpriv.mechanisms.noise.spending:AdaptiveSpending",
     },
 )

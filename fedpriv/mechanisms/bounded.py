@@ -1,12 +1,16 @@
 """A block of clients' clipped vectors, built only as far as they are asked for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
+from fedpriv.core.lazy import torch
 from fedpriv.core.vectors import Updates, squared_row_norms
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _CHUNK_NUMBERS = 1 << 20  # rows are built a cache-sized chunk at a time
 _SLACK = 1 + 1e-5
@@ -44,12 +48,12 @@ class Bounded:
             rows.masked_fill_(broken[:, None], 0.0)
         return rows, self.extra[clients].clone()
 
-    def weighted(self, weights: Tensor) -> "Bounded":
+    def weighted(self, weights: Tensor) -> Bounded:
         """Each client's vector times its weight, which is at most 1."""
         column = weights.to(self.scales.device).clamp(0, 1)[:, None]
         return replace(self, scales=(self.scales * column).float(), extra=self.extra * column)
 
-    def limited(self, limits: Tensor) -> "Bounded":
+    def limited(self, limits: Tensor) -> Bounded:
         """Each client's vector clipped again, to its own limit."""
         squared = (self.updates.squared_norms() * self.scales.double().square()).sum(
             1

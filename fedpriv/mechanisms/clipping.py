@@ -5,19 +5,27 @@ vector. Whatever follows (noise, quantisation, secure aggregation) therefore han
 sensitivity, and the noise is always in proportion to the norm that clipped that very round.
 """
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Annotated, Protocol
 
-import torch
-from torch import Tensor
+from annotated_types import Interval
 
-from fedpriv.core.checks import between, fraction, positive
+from fedpriv.core.bounds import Fraction, Positive
+from fedpriv.core.capabilities import Capability, Component, Need
 from fedpriv.core.errors import require
+from fedpriv.core.lazy import torch
 from fedpriv.core.vectors import Layout, Updates
 from fedpriv.mechanisms.bounded import Bounded, chunks
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 NORM_RANGE = (1e-9, 1e9)  # squares of smaller or larger numbers are not safe in float32
+ClipNorm = Annotated[float, Interval(ge=NORM_RANGE[0], le=NORM_RANGE[1])]
 MARGIN = 1 - 2e-5  # covers float32 error in the norms and in the scaling
 
 
@@ -37,7 +45,12 @@ class Clipper(Protocol):
 
 
 class ClipRule(Protocol):
-    """A part of the `clip` group."""
+    """A component of the `clip` group."""
+
+    @property
+    def provides(self) -> Capability: ...
+
+    def needs(self) -> Iterable[Need]: ...
 
     @property
     def norm(self) -> float | None: ...
@@ -59,14 +72,16 @@ def _no_extra(scales: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixedClip(Component):
     """Clips all tensors jointly to one norm (McMahan et al. 2018)."""
 
-    norm: float | None
+    norm: ClipNorm | None
     extra = 0
 
-    def __post_init__(self) -> None:
-        between("clip.norm", self.norm, *NORM_RANGE)
+    @property
+    def provides(self) -> Capability:
+        bounded = Capability(0) if self.norm is None else Capability.BOUNDED_NORM
+        return bounded | Capability.CONSTANT_NORM | Capability.JOINT_NORM
 
     def clipper(self, layout: Layout, expected_cohort: int, sum_noise_std: float) -> Clipper:
         return self
@@ -84,7 +99,7 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class L1:
+class L1Clip(Component):
     """Clips the sum of absolute values, for the Laplace mechanism. That bounds the L2 norm too."""
 
     norm: float
@@ -116,17 +131,13 @@ class L1Clipper:
 
 
 @dataclass(frozen=True)
-class PerLayer:
+class PerLayerClip(Component):
     """Clips each tensor by itself, to norms whose squares add up to `norm` squared."""
 
-    norm: float
-    shares: tuple[float, ...] | None = None
+    norm: ClipNorm
+    shares: tuple[Annotated[float, Interval(ge=1e-4, le=1e4)], ...] | None = None
     extra = 0
-
-    def __post_init__(self) -> None:
-        between("clip.norm", self.norm, *NORM_RANGE)
-        for share in self.shares or ():
-            between("clip.shares", share, 1e-4, 1e4)
+    provides = Capability.BOUNDED_NORM | Capability.CONSTANT_NORM
 
     def clipper(self, layout: Layout, expected_cohort: int, sum_noise_std: float) -> Clipper:
         require(
@@ -136,7 +147,7 @@ class PerLayer:
         )
         # By default a tensor's norm grows with the fourth root of its size, between equal norms and
         # equal room for each weight.
-        return PerLayer(self.norm, self.shares or tuple(max(size, 1) ** 0.25 for size in layout.sizes))
+        return PerLayerClip(self.norm, self.shares or tuple(max(size, 1) ** 0.25 for size in layout.sizes))
 
     def bound(self, updates: Updates, norm: float | None) -> Bounded:
         squared = updates.squared_norms()
@@ -150,23 +161,16 @@ class PerLayer:
 
 
 @dataclass(frozen=True)
-class Adaptive:
+class AdaptiveClip(Component):
     """Moves the clip norm towards a quantile of the update norms (Andrew et al. 2021)."""
 
-    norm: float
-    quantile: float = 0.5
-    rate: float = 0.2
-    initial_rate: float = 2.0
-    count_std: float | None = None
+    norm: ClipNorm
+    quantile: Fraction = 0.5
+    rate: Annotated[float, Interval(gt=0, le=10)] = 0.2
+    initial_rate: Annotated[float, Interval(ge=0, le=10)] = 2.0
+    count_std: Positive | None = None
     extra = 1
-
-    def __post_init__(self) -> None:
-        between("clip.norm", self.norm, *NORM_RANGE)
-        fraction("clip.quantile", self.quantile)
-        positive("clip.rate", self.rate)
-        between("clip.rate", self.rate, 0, 10)
-        between("clip.initial_rate", self.initial_rate, 0, 10)
-        positive("clip.count_std", self.count_std)
+    provides = Capability.BOUNDED_NORM
 
     def clipper(self, layout: Layout, expected_cohort: int, sum_noise_std: float) -> Clipper:
         if not sum_noise_std:
@@ -188,7 +192,7 @@ class QuantileClipper:
     split z_Δ = (z⁻² − (2 · count_std)⁻²)^(−1/2) of Andrew et al., and the pair costs one Gaussian of multiplier z.
     """
 
-    rule: Adaptive
+    rule: AdaptiveClip
     norm: float
     bit_size: float
     fraction_std: float

@@ -1,19 +1,21 @@
 """Distributed DP: each client adds a share of integer noise, and only the secure sum is ever seen."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from scipy import fft
 
 from fedpriv.accounting.events import Event
+from fedpriv.core.lazy import torch
 from fedpriv.core.modular import signed
 from fedpriv.mechanisms.bounded import Bounded, chunks
 from fedpriv.mechanisms.noise.distributions import IntegerNoise, Shares
-from fedpriv.mechanisms.placements import Sent, Streams
+from fedpriv.mechanisms.trust_models import Sent, Streams
 
 _WRAP_STDS = 4.0  # a wrap after the noise costs accuracy only
 _LARGEST_SHARE_STD = 2.0**12  # keeps floating-point error in the integer samplers negligible
@@ -40,7 +42,7 @@ def round_within(vector: np.ndarray, limit: float, generator: np.random.Generato
 
 
 @dataclass(frozen=True)
-class Distributed:
+class SharedNoise:
     """Rotate, scale, round, add a share of the noise, reduce modulo 2^bits (Kairouz, Liu and Steinke 2021;
     Agarwal, Kairouz and Liu 2021).
 
@@ -56,7 +58,7 @@ class Distributed:
     cohort: int
     honest: int
 
-    process = None
+    server_noise = None
 
     @cached_property
     def length(self) -> int:

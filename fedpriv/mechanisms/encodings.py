@@ -1,19 +1,23 @@
 """How vectors are written for summing: as floats, or as integers modulo 2^bits for secure aggregation."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from fedpriv.core.lazy import torch
 from fedpriv.core.modular import signed
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LARGEST_SCALE = 2**24  # float32 has no finer steps
 
 
-class Wire(Protocol):
+class Encoding(Protocol):
     @property
     def bits(self) -> int | None:
         """`None` for floats."""
@@ -56,7 +60,7 @@ class FixedPoint:
     scale: float
 
     @classmethod
-    def fitting(cls, bits: int | None, most_clients: int, largest: float, dimension: int) -> "FixedPoint":
+    def fitting(cls, bits: int | None, most_clients: int, largest: float, dimension: int) -> FixedPoint:
         """The finest steps at which `most_clients` coordinates of size `largest` cannot wrap around.
 
         A wrap before the noise is added would let one user move the sum by the whole modulus.
@@ -79,3 +83,13 @@ class FixedPoint:
 
     def read(self, total: np.ndarray) -> np.ndarray:
         return signed(total, self.bits) / self.scale
+
+
+@dataclass(frozen=True)
+class Counts(FixedPoint):
+    """Whole numbers that are never negative, and so need no sign bit."""
+
+    scale: float = 1.0
+
+    def read(self, total: np.ndarray) -> np.ndarray:
+        return total.astype(np.float64)

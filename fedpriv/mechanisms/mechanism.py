@@ -1,25 +1,27 @@
 """The mechanism: fixed slots in a fixed order, with a client half and a server half."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedpriv.accounting.events import Event
+from fedpriv.core.lazy import torch
 from fedpriv.core.modular import reduced, signed
-from fedpriv.core.vectors import Layout, Updates
+from fedpriv.core.vectors import Arrays, Layout, Updates
 from fedpriv.mechanisms.clipping import NORM_RANGE, Clipper
-from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide
-from fedpriv.mechanisms.noise.spending import State
-from fedpriv.mechanisms.placements import Placement, Sent, Streams
+from fedpriv.mechanisms.codecs.base import Codec, Frame, PublicUpdates
+from fedpriv.mechanisms.trust_models import Sent, Streams, TrustModel
 
-__all__ = ["Influence", "Mechanism", "Release", "State", "shared"]
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def shared(state: State) -> State:
+def shared(state: Arrays) -> Arrays:
     """The part of a mechanism's state that clients are sent. Keys under `server.` may be secret."""
     return {name: value for name, value in state.items() if not name.startswith("server.")}
 
@@ -36,7 +38,7 @@ class Influence:
 class Release:
     estimate: Tensor
     """The private mean update."""
-    state: State
+    state: Arrays
     event: Event | None
     """The noise that the server drew."""
 
@@ -46,29 +48,35 @@ class Mechanism:
     layout: Layout
     codec: Codec
     clipper: Clipper
-    placement: Placement
+    trust_model: TrustModel
     expected_cohort: int
     norm_order: int = 2
 
-    def initial_state(self) -> State:
+    def initial_state(self) -> Arrays:
         """What is carried from round to round and stored in the checkpoint. The server's own keys come later."""
         return {**_state(self.clipper.norm), **self.codec.initial_state(self.layout)}
 
-    def prepare(self, state: State, streams: Streams, guide: Guide) -> State:
-        return {**state, **self.codec.prepare(Frame(self.layout, state, streams.public), guide)}
+    def prepare(self, state: Arrays, streams: Streams, public_updates: PublicUpdates) -> Arrays:
+        return {**state, **self.codec.prepare(Frame(self.layout, state, streams.public), public_updates)}
 
-    def clip_norm(self, state: State) -> float | None:
+    def clip_norm(self, state: Arrays) -> float | None:
         """Kept in range, since on a device `state` comes from the server."""
         if self.clipper.norm is None:
             return None
         norm = float(state["clip_norm"])
         return min(norm, NORM_RANGE[1]) if norm > NORM_RANGE[0] else NORM_RANGE[0]
 
+    def noise_norm(self, state: Arrays) -> float:
+        """About how long the user-level noise in a round's estimate is."""
+        std = self.trust_model.sum_noise_std(self.expected_cohort) / self.expected_cohort
+        dimension = self.codec.coded(self.layout).dimension + self.clipper.extra
+        return std * (self.clip_norm(state) or 0.0) * math.sqrt(dimension)
+
     def send(
         self,
         updates: Updates,
         clients: np.ndarray,
-        state: State,
+        state: Arrays,
         streams: Streams,
         summed: bool,
         influence: Influence | None = None,
@@ -80,19 +88,19 @@ class Mechanism:
             bounded = bounded.limited(torch.from_numpy(influence.limits))
         if influence and influence.weights is not None:
             bounded = bounded.weighted(torch.from_numpy(influence.weights))
-        return self.placement.send(bounded, clients, streams, summed)
+        return self.trust_model.send(bounded, clients, streams, summed)
 
     def admit(self, total: np.ndarray, count: int) -> np.ndarray | None:
         """The sum that `count` clients sent in the clear, shrunk to what honest clients could have sent.
         `None` if it is malformed."""
-        bits = self.placement.bits
-        if total.shape != (self.placement.length,) or total.dtype.kind != ("f" if bits is None else "u"):
+        bits = self.trust_model.bits
+        if total.shape != (self.trust_model.length,) or total.dtype.kind != ("f" if bits is None else "u"):
             return None
         values = (total if bits is None else signed(total, bits)).astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            by_l1 = self.norm_order == 1 and self.placement.client_event is None
+            by_l1 = self.norm_order == 1 and self.trust_model.client_event is None
             norm = float(np.abs(values).sum()) if by_l1 else math.sqrt(np.einsum("i,i", values, values))
-        limit = math.inf if self.clipper.norm is None else count * self.placement.sent_norm
+        limit = math.inf if self.clipper.norm is None else count * self.trust_model.sent_norm
         if not norm < torch.finfo(torch.float32).max:
             return None
         if norm <= limit:
@@ -101,17 +109,17 @@ class Mechanism:
         return values if bits is None else reduced(values.astype(np.int64), bits)
 
     def noisy_sum(
-        self, total: np.ndarray, state: State, number: int, streams: Streams
-    ) -> tuple[np.ndarray, State, Event | None]:
+        self, total: np.ndarray, state: Arrays, number: int, streams: Streams
+    ) -> tuple[np.ndarray, Arrays, Event | None]:
         """All that is released of a round, changes to the state, and the noise that the server drew."""
-        summed, process = self.placement.read(total, streams), self.placement.process
+        summed, server_noise = self.trust_model.read(total, streams), self.trust_model.server_noise
         return (
             (summed, {}, None)
-            if process is None
-            else process.add(summed, number, state, streams.secret.child("noise"))
+            if server_noise is None
+            else server_noise.add(summed, number, state, streams.secret.child("noise"))
         )
 
-    def release(self, total: np.ndarray, state: State, number: int, streams: Streams) -> Release:
+    def release(self, total: np.ndarray, state: Arrays, number: int, streams: Streams) -> Release:
         """The server half. It divides by the public cohort size, never by the number who answered."""
         noisy, of_noise, event = self.noisy_sum(total, state, number, streams)
         mean = torch.from_numpy(noisy / self.expected_cohort).float()
@@ -120,5 +128,5 @@ class Mechanism:
         return Release(estimate, {**state, **of_noise, **of_codec, **_state(norm)}, event)
 
 
-def _state(clip_norm: float | None) -> State:
+def _state(clip_norm: float | None) -> Arrays:
     return {} if clip_norm is None else {"clip_norm": np.array(clip_norm)}

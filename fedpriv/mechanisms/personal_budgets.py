@@ -5,17 +5,20 @@ own guarantee. Tiers are fixed before round one and must not depend on the users
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal, cast
 
 import numpy as np
+from annotated_types import Interval
 
 from fedpriv.accounting import accountant
-from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated
-from fedpriv.core.checks import between, positive
-from fedpriv.core.errors import one_of, require
+from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated, Together
+from fedpriv.core.bounds import Positive
+from fedpriv.core.capabilities import Capability, Component, Need
+from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream, SecretStream
-from fedpriv.mechanisms.samplers import Poisson, Roster, Schedule
+from fedpriv.mechanisms.samplers import ParticipationHistory, PoissonSampler, Schedule
 
 
 @dataclass(frozen=True)
@@ -34,40 +37,60 @@ class Tier:
 
     def narrowed(self, event: Event) -> Event:
         """The same noise, relative to this tier's sensitivity."""
-        if self.limit == 1:
-            return event
-        assert isinstance(event, Gaussian)
-        return Gaussian(event.noise_multiplier / self.limit)
+        return event if self.limit == 1 else Gaussian(cast(Gaussian, event).noise_multiplier / self.limit)
 
 
 @dataclass(frozen=True)
-class Tiers:
+class Tiers(Component):
     """The `tiers` settings."""
 
-    epsilons: tuple[float, ...] = ()
-    shares: tuple[float, ...] | None = None
+    epsilons: tuple[Positive, ...] = ()
+    shares: tuple[Positive, ...] | None = None
     of_client: tuple[int, ...] | None = None
-    by: str = "rate"
-    factors: tuple[float, ...] | None = None
+    by: Literal["rate", "clip"] = "rate"
+    factors: tuple[Annotated[float, Interval(ge=1e-12, le=1)], ...] | None = None
 
     def __post_init__(self) -> None:
         count = len(self.epsilons)
-        one_of("tiers.by", self.by, ("rate", "clip"))
         require(count <= 16, "tiers.epsilons has more than 16 tiers: merge some.")
         for key, values in (("epsilons", self.epsilons), ("shares", self.shares), ("factors", self.factors)):
             require(
                 values is None or len(values) == count,
                 f"tiers.{key} needs a number for each of tiers.epsilons.",
             )
-            for value in values or ():
-                positive(f"tiers.{key}", value)
-        for factor in self.factors or ():
-            between("tiers.factors", factor, 0, 1)
         require(
             self.of_client is None or (self.shares is None and set(self.of_client) == set(range(count))),
             "tiers.of_client must give each client a position in tiers.epsilons, counted from 0, use every "
             "tier, and come without tiers.shares.",
         )
+
+    def needs(self) -> Iterable[Need]:
+        if not self.epsilons:
+            return
+        for capability, setting in (
+            (Capability.CENTRAL_NOISE, "privacy=central"),
+            (Capability.GAUSSIAN, "noise=gaussian"),
+            (Capability.EVEN_SPENDING, "spending=even"),
+            (Capability.IDENTITY_CODEC, "codec=none"),
+        ):
+            yield Need(capability, f"Personal budgets (tiers.epsilons) need {setting}: use it.")
+        if self.by == "rate":
+            refusal = "tiers.by=rate needs a secret Poisson sample: use sampler=poisson, or tiers.by=clip."
+            yield from (
+                Need(Capability.SECRET_SAMPLE, refusal),
+                Need(Capability.INDEPENDENT_SAMPLING, refusal),
+            )
+        yield Need(
+            Capability.NO_AMPLIFICATION | Capability.INDEPENDENT_SAMPLING,
+            "In a fixed cohort a strict user displaces one with a larger clip norm, which its tier does not cover: "
+            "use sampler=poisson, or privacy.amplification=false.",
+        )
+        if self.by == "clip":
+            yield Need(
+                Capability.CONSTANT_NORM,
+                "tiers.by=clip would distort the count that adapts the clip norm: use clip=fixed.",
+            )
+        yield Need(Capability.NO_DPSGD, "Personal budgets do not combine with DP-SGD: remove dpsgd.epsilon.")
 
     def each(self) -> list[Tier]:
         """The loosest first, since the first guarantee is the headline."""
@@ -95,13 +118,15 @@ class Tiers:
 
 
 @dataclass(frozen=True, eq=False)
-class TieredPoisson(Poisson):
+class TieredPoisson(PoissonSampler):
     """One independent coin per client per round, at the rate of the client's tier."""
 
     rates: np.ndarray
 
-    def draw(self, number: int, schedule: Schedule, roster: Roster, stream: SecretStream) -> np.ndarray:
-        return roster.eligible(np.flatnonzero(stream.generator().random(len(self.rates)) < self.rates))
+    def draw(
+        self, number: int, schedule: Schedule, history: ParticipationHistory, stream: SecretStream
+    ) -> np.ndarray:
+        return history.eligible(np.flatnonzero(stream.generator().random(len(self.rates)) < self.rates))
 
 
 def by_clip(noise_for: Callable[[float], float], epsilons: Sequence[float]) -> tuple[float, list[float]]:
@@ -111,12 +136,20 @@ def by_clip(noise_for: Callable[[float], float], epsilons: Sequence[float]) -> t
 
 
 def by_rate(
-    epsilons: Sequence[float], sizes: np.ndarray, schedule: Schedule, delta: float, method: str
+    epsilons: Sequence[float],
+    sizes: np.ndarray,
+    schedule: Schedule,
+    delta: float,
+    method: str,
+    others: Sequence[Event] = (),
 ) -> tuple[float, list[float]]:
-    """The shared noise multiplier, and each tier's rate, for a cohort near the scheduled one where one exists."""
+    """The shared noise multiplier, and each tier's rate, for a cohort near the scheduled one where one exists.
+
+    `others` are the events of the job's other phases.
+    """
 
     def run(noise: float, rate: float) -> Event:
-        return Repeated(schedule.rounds, PoissonSampled(min(rate, 1.0), Gaussian(noise)))
+        return Together((*others, Repeated(schedule.rounds, PoissonSampled(min(rate, 1.0), Gaussian(noise)))))
 
     def rate_for(noise: float, epsilon: float) -> float:
         if accountant.epsilon([run(noise, 1.0)], delta, method) <= epsilon:

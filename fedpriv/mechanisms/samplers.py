@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from fedpriv.accounting.events import Event, FixedSampled, PoissonSampled
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count
+from fedpriv.core.capabilities import Capability, Component
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import SecretStream
 
@@ -24,8 +25,8 @@ class Schedule:
         return self.expected_cohort / self.population
 
     @property
-    def fair_share(self) -> int:
-        """How often each client takes part when turns are shared evenly."""
+    def even_participations(self) -> int:
+        """How often each client takes part when participations are shared evenly."""
         return -(-self.rounds * self.expected_cohort // self.population)
 
 
@@ -34,7 +35,7 @@ def default_cohort(population: int) -> int:
     return population if population < 100 else round(population / 10)
 
 
-class Roster:
+class ParticipationHistory:
     """How often and how lately each client has taken part, and the cap on how often."""
 
     def __init__(self, population: int, cap: int | None) -> None:
@@ -60,27 +61,33 @@ class Roster:
 
 @dataclass(frozen=True)
 class Amplification:
-    """What a secret sample earns: the adjacency under which it does."""
+    """Amplification by subsampling, which holds while nobody learns who was sampled."""
 
     adjacency: str
-    allows_cap: bool
-    """Whether the analysis survives clients who stop contributing after a number of turns."""
+    """The neighbouring relation under which it holds."""
 
 
-class Sampler:
+class Sampler(Component):
     amplification: ClassVar[Amplification | None] = None
-    """`None`: even a secret draw earns nothing, and clients are charged each time they take part."""
-    steady: ClassVar[bool] = True
-    """Whether no cohort is larger than the expected one."""
+    """`None`: there is no amplification by subsampling, and clients are charged each time they take part."""
 
     def check(self, schedule: Schedule) -> None:
         """Refuse a schedule that this sampler cannot keep."""
 
-    def most_turns(self, schedule: Schedule) -> int:
+    def most_participations(self, schedule: Schedule) -> int:
         """How often one client can be drawn at most."""
-        return schedule.rounds
+        return -(-schedule.rounds // self.separation(schedule))
 
-    def draw(self, number: int, schedule: Schedule, roster: Roster, stream: SecretStream) -> np.ndarray:
+    def separation(self, schedule: Schedule) -> int:
+        """The fewest rounds from one of a client's participations to the next."""
+        return 1
+
+    def largest_cohort(self, schedule: Schedule) -> int:
+        return schedule.expected_cohort if Capability.BOUNDED_COHORT in self.provides else schedule.population
+
+    def draw(
+        self, number: int, schedule: Schedule, history: ParticipationHistory, stream: SecretStream
+    ) -> np.ndarray:
         """Round `number`'s clients, in ascending order."""
         raise NotImplementedError
 
@@ -94,34 +101,41 @@ def _uniform(generator: np.random.Generator, population: int, count: int) -> np.
 
 
 @dataclass(frozen=True)
-class Poisson(Sampler):
+class PoissonSampler(Sampler):
     """One independent coin per client per round. A client who may not take part counts as a dropout."""
 
-    amplification = Amplification("add_remove", allows_cap=True)
-    steady = False
+    amplification = Amplification("add_remove")
+    provides = Capability.INDEPENDENT_SAMPLING
 
-    def draw(self, number: int, schedule: Schedule, roster: Roster, stream: SecretStream) -> np.ndarray:
+    def draw(
+        self, number: int, schedule: Schedule, history: ParticipationHistory, stream: SecretStream
+    ) -> np.ndarray:
         # A binomial count and then a uniform subset is the same distribution, in time that follows the cohort.
         generator = stream.generator()
         count = int(generator.binomial(schedule.population, schedule.rate))
-        return roster.eligible(_uniform(generator, schedule.population, count))
+        return history.eligible(_uniform(generator, schedule.population, count))
 
     def amplify(self, event: Event, schedule: Schedule) -> Event:
         return PoissonSampled(schedule.rate, event)
 
 
 @dataclass(frozen=True)
-class Fixed(Sampler):
+class FixedSizeSampler(Sampler):
     """A uniform cohort of exactly the expected size. Adding a user displaces another, so users are replaced."""
 
-    amplification = Amplification("replace_one", allows_cap=False)
+    amplification = Amplification("replace_one")
+    provides = Capability.BOUNDED_COHORT | Capability.UNIFORM_COHORT
 
-    def draw(self, number: int, schedule: Schedule, roster: Roster, stream: SecretStream) -> np.ndarray:
-        if roster.cap is None:  # never top up for offline clients: that would raise the others' sampling rate
-            return roster.eligible(
+    def draw(
+        self, number: int, schedule: Schedule, history: ParticipationHistory, stream: SecretStream
+    ) -> np.ndarray:
+        if (
+            history.cap is None
+        ):  # never top up for offline clients: that would raise the others' sampling rate
+            return history.eligible(
                 _uniform(stream.generator(), schedule.population, schedule.expected_cohort)
             )
-        pool = roster.eligible(np.arange(schedule.population))
+        pool = history.eligible(np.arange(schedule.population))
         return pool[_uniform(stream.generator(), len(pool), min(len(pool), schedule.expected_cohort))]
 
     def amplify(self, event: Event, schedule: Schedule) -> Event:
@@ -131,34 +145,31 @@ class Fixed(Sampler):
 
 
 @dataclass(frozen=True)
-class MinSeparation(Sampler):
-    """Clients take turns, longest wait first, at least `gap` rounds apart. It shares turns evenly, which is
+class MinSeparationSampler(Sampler):
+    """Draws the clients who have waited longest, at least `gap` rounds apart. All take part equally often, which is
     the best use of a budget that is charged per participation."""
 
-    gap: int | None = None
-
-    def __post_init__(self) -> None:
-        between("sampler.gap", self.gap, 1)
+    gap: Count | None = None
+    provides = Capability.BOUNDED_COHORT | Capability.MIN_SEPARATION
 
     def check(self, schedule: Schedule) -> None:
         widest = schedule.population // schedule.expected_cohort
         require(
             self.separation(schedule) <= widest,
-            f"sampler.gap={self.gap} leaves too few rested clients to fill a cohort: use at most {widest}.",
+            f"sampler.gap={self.gap} leaves too few eligible clients to fill a cohort: use at most {widest}.",
         )
-
-    def most_turns(self, schedule: Schedule) -> int:
-        return -(-schedule.rounds // self.separation(schedule))
 
     def separation(self, schedule: Schedule) -> int:
         return self.gap or schedule.population // schedule.expected_cohort
 
-    def draw(self, number: int, schedule: Schedule, roster: Roster, stream: SecretStream) -> np.ndarray:
-        rested = (roster.last_round == 0) | (number - roster.last_round >= self.separation(schedule))
-        pool = roster.eligible(np.flatnonzero(rested))
+    def draw(
+        self, number: int, schedule: Schedule, history: ParticipationHistory, stream: SecretStream
+    ) -> np.ndarray:
+        rested = (history.last_round == 0) | (number - history.last_round >= self.separation(schedule))
+        pool = history.eligible(np.flatnonzero(rested))
         if len(pool) <= schedule.expected_cohort:
             return pool
-        # Fewest turns first, then the longest wait, then chance.
-        place = roster.counts[pool] * float(number) + roster.last_round[pool]
+        # Fewest participations first, then the longest wait, then chance.
+        place = history.counts[pool] * float(number) + history.last_round[pool]
         place += stream.generator().random(len(pool))
         return np.sort(pool[np.argpartition(place, schedule.expected_cohort)[: schedule.expected_cohort]])

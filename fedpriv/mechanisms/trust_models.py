@@ -1,192 +1,177 @@
-"""The parts of the `privacy` group. A mode says whom it protects from whom, and where its noise goes."""
+"""Trust models: where the noise is added. Nowhere, at the server, or by each client alone.
+
+Each receives vectors of norm at most 1, so a noise multiplier is also a standard deviation here.
+"""
+
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
-from fedpriv.accounting.accountant import METHODS, NOISE_RANGE
-from fedpriv.accounting.events import SENSITIVITY
-from fedpriv.core.checks import between, fraction, positive
-from fedpriv.core.components import Registry
-from fedpriv.core.errors import InputError, one_of, require
-from fedpriv.mechanisms import placements
-from fedpriv.mechanisms.encodings import FixedPoint, Floats, Wire
-from fedpriv.mechanisms.noise.distributions import IntegerNoise, Noise, RealNoise, Setting
-from fedpriv.mechanisms.placements import Placement
-from fedpriv.mechanisms.samplers import Amplification, Sampler, default_cohort
-from fedpriv.secagg.base import Aggregation
+import numpy as np
 
+from fedpriv.accounting.events import SENSITIVITY, Event
+from fedpriv.core.lazy import torch
+from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.mechanisms.bounded import Bounded, chunks
+from fedpriv.mechanisms.encodings import Encoding
+from fedpriv.mechanisms.noise.distributions import RealNoise
+from fedpriv.mechanisms.noise.server_noise import ServerNoise
 
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    """Either `epsilon`, for which the noise is found, or `noise_multiplier`, with `epsilon` as its cap."""
+if TYPE_CHECKING:
+    from torch import Tensor
 
-    epsilon: float | None = None
-    delta: float | None = None
-    noise_multiplier: float | None = None
-
-    key: ClassVar[str] = "privacy"
-
-    def __post_init__(self) -> None:
-        positive(f"{self.key}.epsilon", self.epsilon)
-        fraction(f"{self.key}.delta", self.delta)
-        between(f"{self.key}.noise_multiplier", self.noise_multiplier, *NOISE_RANGE)
-
-    @property
-    def given(self) -> bool:
-        return self.epsilon is not None or self.noise_multiplier is not None
+LOCAL_TAIL = 10.0
+"""A locally noised coordinate is limited to this many times the noise's scale, which is post-processing."""
 
 
 @dataclass(frozen=True)
-class Site(Setting):
-    """What a mode needs to know to place its noise."""
+class Streams:
+    """One round's randomness, as one party holds it."""
 
-    dimension: int
-    noise: Noise
-    aggregation: Aggregation
-
-    def wire(self, largest: float) -> Wire:
-        if not self.aggregation.modular:
-            return Floats()
-        most = self.schedule.expected_cohort if self.sampler.steady else self.schedule.population
-        return FixedPoint.fitting(self.aggregation.bits, most, largest, self.dimension)
+    public: PublicStream
+    secret: SecretStream
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mode(Budget):
-    """`privacy=none`, and what the other modes start from."""
+@dataclass(frozen=True)
+class Sent:
+    """What some clients send: a vector each, or just their sum, and the noise that each of them drew."""
 
-    accountant: str | None = None
-    max_participations: int | None = None
-    amplification: bool = True
-
-    unit: ClassVar[str | None] = None
-    observers: ClassVar[tuple[str, ...]] = ("server", "others")
-    trust: ClassVar[str] = "Nothing is protected: no noise is added."
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        one_of("privacy.accountant", self.accountant, METHODS)
-        between("privacy.max_participations", self.max_participations, 1)
-        require(
-            self.given or self.unit is None,
-            "privacy.epsilon and privacy.noise_multiplier are both null: give one, or use privacy=none.",
-        )
-
-    def default_cohort(self, population: int) -> int:
-        return default_cohort(population)
-
-    def secret_sample(self, sampler: Sampler) -> Amplification | None:
-        """What sampling earns here. Nothing, against a server that knows who took part."""
-        return None
-
-    def adjacency(self, sampler: Sampler) -> str:
-        return "zero_out"
-
-    def min_survivors(self, site: Site) -> int:
-        return 0
-
-    def placement(self, site: Site, noise_multiplier: float) -> Placement:
-        return placements.Central(site.dimension, site.wire(1.0))
+    clients: np.ndarray
+    values: np.ndarray
+    event: Event | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Central(Mode):
-    unit = "user"
-    observers = ("others",)
-    trust = "The server is trusted: it sees the exact sum of the clipped updates, and adds the noise."
+class TrustModel(Protocol):
+    @property
+    def client_event(self) -> Event | None:
+        """The noise that each client draws."""
 
-    def secret_sample(self, sampler: Sampler) -> Amplification | None:
-        return sampler.amplification if self.amplification else None
+    @property
+    def server_noise(self) -> ServerNoise | None:
+        """The noise that the server draws."""
 
-    def adjacency(self, sampler: Sampler) -> str:
-        earned = self.secret_sample(sampler)
-        return earned.adjacency if earned else "zero_out"
+    @property
+    def bits(self) -> int | None: ...
 
-    def placement(self, site: Site, noise_multiplier: float) -> Placement:
-        sensitivity = SENSITIVITY[self.adjacency(site.sampler)]
-        return placements.Central(
-            site.dimension, site.wire(1.0), site.noise.process(noise_multiplier, sensitivity, site)
-        )
+    @property
+    def length(self) -> int:
+        """Of a vector as it is sent."""
 
+    @property
+    def sent_norm(self) -> float:
+        """An honest client's vector, as it is sent, is no longer than this."""
 
-@dataclass(frozen=True, kw_only=True)
-class Local(Mode):
-    unit = "user"
-    trust = "Only the user's own device is trusted: it adds all the noise before anything is sent."
+    @property
+    def too_coarse(self) -> bool:
+        """Whether there are too few bits to train with."""
 
-    def adjacency(self, sampler: Sampler) -> str:
-        return "replace_one"
+    def sum_noise_std(self, cohort: int) -> float: ...
 
-    def placement(self, site: Site, noise_multiplier: float) -> Placement:
-        if not isinstance(site.noise, RealNoise):
-            raise InputError(
-                "A client cannot add this `noise` alone: with privacy=local use noise=gaussian or laplace."
-            )
-        wire = site.wire(1 + placements.LOCAL_TAIL * noise_multiplier)
-        return placements.Local(site.dimension, wire, site.noise, noise_multiplier)
+    def send(
+        self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool
+    ) -> Iterator[Sent]: ...
+
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
+        """The sum of the unit vectors, with whatever noise the clients added, as float64."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LocalDpSgd(Mode):
-    unit = "record"
-    trust = "Only the device that holds a record is trusted: it adds the noise at every training step."
+def _gathered(parts: tuple[Tensor, ...], summed: bool) -> np.ndarray:
+    """Rows, or their sum."""
+    if summed:
+        parts = tuple(part.sum(0) for part in parts)
+    return torch.cat(parts, dim=-1).cpu().numpy()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Distributed(Mode):
-    unit = "user"
-    trust = (
-        "The server is not trusted with the data, only to follow the secure-aggregation protocol: it sees a sum "
-        "that already holds every client's share of the noise."
-    )
+@dataclass(frozen=True)
+class _Encoded:
+    length: int
+    encoding: Encoding
 
-    def default_cohort(self, population: int) -> int:
-        """Sampling earns nothing here, and noise falls with the root of the cohort: so everyone, within reason."""
-        return max(default_cohort(population), min(population, 1000))
+    @property
+    def bits(self) -> int | None:
+        return self.encoding.bits
 
-    def min_survivors(self, site: Site) -> int:
-        assert site.aggregation.dropout is not None
-        cohort = site.schedule.expected_cohort
-        return cohort - math.floor(site.aggregation.dropout * cohort + 1e-9)
+    @property
+    def too_coarse(self) -> bool:
+        return self.encoding.too_coarse(self.length)
 
-    def placement(self, site: Site, noise_multiplier: float) -> Placement:
-        from fedpriv.mechanisms import distributed
-
-        aggregation, cohort = site.aggregation, site.schedule.expected_cohort
-        require(
-            aggregation.modular,
-            "secagg=none would show the server each client's small share of the noise: "
-            "privacy=distributed needs secagg=simulated or secagg=protocol.",
-        )
-        require(
-            site.sampler.steady,
-            "This `sampler` gives cohorts of random size, and privacy=distributed needs a known number of noise "
-            "shares: use sampler=min_separation or sampler=fixed.",
-        )
-        if not isinstance(site.noise, IntegerNoise):
-            raise InputError(
-                "privacy=distributed sums integers: use noise=skellam or noise=discrete_gaussian."
-            )
-        honest = self.min_survivors(site) - aggregation.colluders(cohort)
-        require(
-            honest >= 1,
-            f"With cohort={cohort}, secagg.dropout and secagg.collusion leave no honest client: raise the cohort, "
-            "or lower one of them.",
-        )
-        placed = distributed.Distributed(
-            site.dimension, aggregation.bits or 16, site.noise, noise_multiplier, cohort, honest
-        )
-        return placed if aggregation.bits or placed.rounding_excess < 0.05 else replace(placed, bits=32)
+    def read(self, total: np.ndarray, streams: Streams) -> np.ndarray:
+        return self.encoding.read(total)
 
 
-MODES: Registry[Mode] = Registry(
-    "privacy",
-    {
-        "central": f"{__name__}:Central",
-        "local": f"{__name__}:Local",
-        "distributed": f"{__name__}:Distributed",
-        "local_dpsgd": f"{__name__}:LocalDpSgd",
-        "none": f"{__name__}:Mode",
-    },
-)
+@dataclass(frozen=True)
+class TrustedServer(_Encoded):
+    """The server adds the noise to the exact sum (McMahan et al. 2018). Without a `server_noise` nobody does.
+
+    Protects a user, with sensitivity 1 (2 where users are replaced), trusting the server.
+    """
+
+    server_noise: ServerNoise | None = None
+
+    client_event = None
+
+    @property
+    def sent_norm(self) -> float:
+        return self.encoding.scale
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.server_noise.std if self.server_noise else 0.0
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        if summed:
+            total = bounded.total() if self.bits is None else self._integer_total(bounded, self.bits)
+            yield Sent(clients, total.cpu().numpy(), None)
+            return
+        for chunk in chunks(len(clients), self.length):
+            parts = tuple(self.encoding.write(part) for part in bounded.rows(chunk))
+            yield Sent(clients[chunk], _gathered(parts, summed), None)
+
+    def _integer_total(self, bounded: Bounded, bits: int) -> Tensor:
+        """Each client's vector is rounded by itself. The sum is kept no wider than the modulus needs."""
+        kind, extra = torch.int32 if bits <= 32 else torch.int64, bounded.extra.shape[1]
+        total = torch.zeros(self.length, dtype=kind, device=bounded.scales.device)
+        sums = total.split([self.length - extra, extra])
+        for chunk in chunks(len(bounded.scales), self.length):
+            for into, part in zip(sums, bounded.rows(chunk), strict=True):
+                into.add_(self.encoding.write(part).sum(0, dtype=kind))
+        return total
+
+
+@dataclass(frozen=True)
+class LocalNoise(_Encoded):
+    """Each client adds all the noise to its own vector.
+
+    Protects a user whose data is replaced by any other, with sensitivity 2, trusting only their own device.
+    """
+
+    noise: RealNoise
+    noise_multiplier: float
+
+    server_noise = None
+
+    @property
+    def client_event(self) -> Event | None:
+        return self.noise.event(self.noise_multiplier, SENSITIVITY["replace_one"])
+
+    @property
+    def sent_norm(self) -> float:
+        return self.encoding.scale * (1 + self.sum_noise_std(1) * (math.sqrt(self.length) + 2 * LOCAL_TAIL))
+
+    def sum_noise_std(self, cohort: int) -> float:
+        return self.noise.spread * self.noise_multiplier * math.sqrt(cohort)
+
+    def send(self, bounded: Bounded, clients: np.ndarray, streams: Streams, summed: bool) -> Iterator[Sent]:
+        limit = 1 + LOCAL_TAIL * self.noise_multiplier
+        for chunk in chunks(len(clients), self.length):
+            rows = torch.cat(bounded.rows(chunk), dim=1).cpu().double().numpy()
+            for row, client in zip(rows, clients[chunk], strict=True):
+                stream = streams.secret.child("noise", client)
+                noise, event = self.noise.draw(
+                    self.length, self.noise_multiplier, SENSITIVITY["replace_one"], stream
+                )
+                row += noise
+            noisy = torch.from_numpy(rows).clamp_(-limit, limit).float()
+            yield Sent(clients[chunk], _gathered((self.encoding.write(noisy),), summed), event)

@@ -12,11 +12,13 @@ from torch import nn
 
 from fedpriv.accounting.accountant import epsilon
 from fedpriv.accounting.events import Gaussian
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
 from fedpriv.data.base import ArrayClients
 from fedpriv.mechanisms.clipping import MARGIN
 from fedpriv.models.tasks import cross_entropy
 from fedpriv.planning.plan import Plan
+from fedpriv.planning.requirements import provided
 
 if TYPE_CHECKING:
     from fedpriv.runs.workload import Workload
@@ -35,15 +37,19 @@ def final_model_epsilon(plan: Plan) -> float | None:
     if bound is None:
         return None
     train, server, schedule = settings.train, settings.server, plan.schedule
-    wanted = {
-        "privacy": "central",
-        "sampler": "fixed",
-        "clip": "fixed",
-        "noise": "gaussian",
-        "spending": "even",
-    }
-    for group, name in {**wanted, "codec": "none", "secagg": "none", "server": "sgd"}.items():
-        _need(settings.name(group) == name, f"plain noisy gradient descent: use {group}={name}")
+    for capability, setting in (
+        (Capability.CENTRAL_NOISE, "privacy=central"),
+        (Capability.UNIFORM_COHORT, "sampler=fixed"),
+        (Capability.JOINT_NORM, "clip=fixed"),
+        (Capability.GAUSSIAN, "noise=gaussian"),
+        (Capability.EVEN_SPENDING, "spending=even"),
+        (Capability.IDENTITY_CODEC, "codec=none"),
+        (Capability.EXACT_FLOAT_SUM, "secagg=none"),
+        (Capability.LINEAR_SERVER_STEP, "server=sgd"),
+    ):
+        _need(capability in provided(plan), f"plain noisy gradient descent: use {setting}")
+    _need(not server.momentum, "plain noisy gradient descent: use server=sgd")
+    _need(not plan.others, "a job that does nothing but train")
     everyone = schedule.rate == 1 and not settings.faults.dropout and plan.participation_cap is None
     _need(
         everyone and settings.privacy.amplification,

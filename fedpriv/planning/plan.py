@@ -1,28 +1,28 @@
-"""The plan: the parts of one run, assembled from settings in which nothing is left to choose.
+"""The plan of one phase: its mechanism and its privacy events, from settings that leave nothing to choose.
 
 The server and every client assemble the same plan from the same settings, so a device can work out for
 itself what a request will cost it.
 """
 
-import hashlib
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from fedpriv.accounting.accounts import Account, Charge
-from fedpriv.accounting.events import Event, PoissonSampled, Repeated, counted, to_json
+from fedpriv.accounting.events import Event, PoissonSampled, Repeated, Together, counted
 from fedpriv.algorithms.dpsgd import DpSgd
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
-from fedpriv.mechanisms.clipping import L1, ClipRule, Fixed
-from fedpriv.mechanisms.mechanism import Influence, Mechanism, State
+from fedpriv.federation.phase import TRAINING, round_streams
+from fedpriv.mechanisms.clipping import ClipRule, FixedClip, L1Clip
+from fedpriv.mechanisms.mechanism import Influence, Mechanism
+from fedpriv.mechanisms.modes import Budget, MechanismContext
 from fedpriv.mechanisms.personal_budgets import Tier, TieredPoisson
-from fedpriv.mechanisms.placements import Placement, Streams
 from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule
-from fedpriv.mechanisms.trust_models import Budget, Site
+from fedpriv.mechanisms.trust_models import Streams, TrustModel
 from fedpriv.planning.settings import Settings
 from fedpriv.secagg.base import Summation, SumTerms
 
@@ -31,6 +31,12 @@ from fedpriv.secagg.base import Summation, SumTerms
 class Plan:
     settings: Settings
     layout: Layout
+    """Of the vector that a client computes."""
+    name: str = TRAINING
+    others: tuple[tuple[str, Event], ...] = ()
+    """What the job's other phases cost, by unit. This one's noise must fit in the budget beside them."""
+    min_masked: int = 1
+    """A device's own minimum for a secure sum."""
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -50,7 +56,11 @@ class Plan:
     @property
     def norm_order(self) -> int:
         """The norm in which updates are clipped."""
-        return self.settings.noise.norm_order if self.settings.user_budget else 2
+        return (
+            2
+            if Capability.L2_SENSITIVITY in self.settings.noise.provides or not self.settings.user_budget
+            else 1
+        )
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -65,33 +75,37 @@ class Plan:
     @cached_property
     def membership(self) -> np.ndarray:
         """Each client's tier, where there are tiers."""
-        return self.settings.tiers.membership(self.schedule.population, self._public.child("tiers"))
+        return self.settings.tiers.membership(self.schedule.population, self.public.child("tiers"))
 
     @cached_property
-    def placement(self) -> Placement:
+    def trust_model(self) -> TrustModel:
         mode = self.settings.privacy
-        return self.settings.codec.placed(mode.placement(self.site, mode.noise_multiplier or 0.0), self.site)
+        return self.settings.codec.placed(
+            mode.trust_model(self.context, mode.noise_multiplier or 0.0), self.context
+        )
 
     @cached_property
     def mechanism(self) -> Mechanism:
-        settings, placement, cohort = self.settings, self.placement, self.schedule.expected_cohort
+        settings, trust_model, cohort = self.settings, self.trust_model, self.schedule.expected_cohort
         require(
-            not placement.too_coarse,
-            f"secagg.bits={placement.bits} is too few for this many clients, this noise and this model: "
+            not trust_model.too_coarse,
+            f"secagg.bits={trust_model.bits} is too few for this many clients, this noise and this model: "
             "rounding would drown the updates. Raise it.",
         )
         clipper = self._clip_rule.clipper(
-            settings.codec.coded(self.layout), cohort, placement.sum_noise_std(cohort)
+            settings.codec.coded(self.layout), cohort, trust_model.sum_noise_std(cohort)
         )
-        return Mechanism(self.layout, settings.codec, clipper, placement, cohort, self.norm_order)
+        return Mechanism(self.layout, settings.codec, clipper, trust_model, cohort, self.norm_order)
 
     @cached_property
     def summation(self) -> Summation:
-        placement = self.mechanism.placement
-        fewest = self.settings.privacy.min_survivors(self.site)
-        terms = SumTerms(placement.length, placement.bits, fewest, insist=self.secret_sample is not None)
+        trust_model = self.mechanism.trust_model
+        fewest = self.settings.privacy.min_survivors(self.context)
+        terms = SumTerms(
+            trust_model.length, trust_model.bits, fewest, self.secret_sample is not None, self.min_masked
+        )
         summation = self.settings.secagg.summation(terms, self.schedule.expected_cohort)
-        return self.settings.codec.summed(summation, placement)
+        return self.settings.codec.summed(summation, trust_model)
 
     @cached_property
     def dpsgd(self) -> DpSgd | None:
@@ -119,7 +133,7 @@ class Plan:
                 Account(t.account, *terms, t.epsilon, None, self._filter_order, t.index) for t in self.tiers
             ]
         if record := settings.record_budget:
-            most = (self.participation_cap or self.schedule.rounds) if self.secret_sample else None
+            most = self.most_charged("record") if self.secret_sample else None
             terms = ("record", ("server", "others"), "add_remove", self.delta(record), method)
             accounts.append(Account("record", *terms, record.epsilon, most))
         return tuple(accounts)
@@ -129,20 +143,20 @@ class Plan:
 
     @cached_property
     def client_events(self) -> dict[str, Event]:
-        """The noise that each client must report having drawn, by account."""
-        events = {"user": self.placement.client_event, "record": self.dpsgd.event if self.dpsgd else None}
+        """The noise that each client must report having drawn, by unit."""
+        events = {"user": self.trust_model.client_event, "record": self.dpsgd.event if self.dpsgd else None}
         return {name: event for name, event in events.items() if event is not None}
 
     @property
     def server_event(self) -> Event | None:
-        """The most that the server's noise lets one turn cost, with no help from sampling."""
-        return None if self.placement.process is None else self.placement.process.turn
+        """The most that the server's noise lets one participation cost, with no help from sampling."""
+        return None if self.trust_model.server_noise is None else self.trust_model.server_noise.participation
 
     @property
     def charges_everyone(self) -> bool:
-        """Whether every user pays for every round. If not, a user pays for each turn."""
+        """Whether every user pays for every round. If not, a user pays for each participation."""
         return self.secret_sample is not None or bool(
-            self.placement.process and self.placement.process.correlated
+            self.trust_model.server_noise and self.trust_model.server_noise.pattern
         )
 
     def charges(self, cohort: np.ndarray, server_event: Event | None) -> list[Charge]:
@@ -156,15 +170,31 @@ class Plan:
         return charges
 
     def first(self, account: str, count: int) -> Event:
-        """What an account is charged for the first `count` rounds, or turns."""
+        """What an account is charged for the first `count` rounds, or participations."""
         if account == "record":
             assert self.dpsgd
             return Repeated(count, self.dpsgd.event)
-        if (event := self.placement.client_event) is not None:
+        if (event := self.trust_model.client_event) is not None:
             return Repeated(count, event)
-        assert self.placement.process
+        assert self.trust_model.server_noise
         (tier,) = (tier for tier in self.tiers if tier.account == account)
-        return self.placement.process.first(count, lambda event: self._charged(tier, event))
+        return self.trust_model.server_noise.first(count, lambda event: self._charged(tier, event))
+
+    def beside(self, account: str) -> tuple[Event, ...]:
+        """What the other phases charge to an account."""
+        return tuple(event for unit, event in self.others if unit == account.partition(":")[0])
+
+    def total(self, account: str, count: int) -> Event:
+        """`first`, with the other phases."""
+        return Together((*self.beside(account), self.first(account, count)))
+
+    def most_charged(self, account: str) -> int:
+        """The rounds, or the participations, that an account can be charged for."""
+        if account != "record" and self.charges_everyone:
+            return self.schedule.rounds
+        return min(
+            self.participation_cap or self.schedule.rounds, self.sampler.most_participations(self.schedule)
+        )
 
     def influence(self, clients: np.ndarray, sizes: np.ndarray) -> Influence:
         cap, tiers = self.settings.top.weight_cap, self.settings.tiers
@@ -175,48 +205,26 @@ class Plan:
         )
         return Influence(None if cap is None else np.minimum(sizes / cap, 1.0), limits)
 
-    def clip_norm(self, state: State) -> float | None:
-        """The norm that bounds the headline's unit."""
-        return (
-            self.settings.clip.norm
-            if self.settings.privacy.unit == "record"
-            else self.mechanism.clip_norm(state)
-        )
-
-    def noise_norm(self, state: State) -> float:
-        """About how long the user-level noise in a round's estimate is."""
-        mechanism, cohort = self.mechanism, self.schedule.expected_cohort
-        std = mechanism.placement.sum_noise_std(cohort) / cohort * (mechanism.clip_norm(state) or 0.0)
-        return std * math.sqrt(self.site.dimension)
-
     def streams(self, secret: SecretStream, number: int) -> Streams:
-        return Streams(self._public.child("round", number), secret.child("round", number))
-
-    def context(self, number: int) -> bytes:
-        """Names this round of this run in protocol messages, with the noise that each client adds. So clients who
-        were told of different noise cannot agree on keys, and none is summed with others who add less."""
-        drawn = " ".join(to_json(event) for event in self.client_events.values())
-        return (
-            f"{self.settings.top.public_seed}/{number}/{hashlib.sha256(drawn.encode()).hexdigest()}".encode()
-        )
+        return round_streams(self.name, self.schedule, self.settings.top.public_seed or 0, secret, number)
 
     @cached_property
     def _clip_rule(self) -> ClipRule:
         """Under record-level DP `clip` bounds examples, not updates. Integers need some bound all the same."""
         settings = self.settings
         if settings.clip.norm is not None and settings.privacy.unit != "record":
-            return L1(settings.clip.norm) if self.norm_order == 1 else settings.clip
-        return Fixed(settings.secagg.max_norm if settings.secagg.modular else None)
+            return L1Clip(settings.clip.norm) if self.norm_order == 1 else settings.clip
+        return FixedClip(settings.secagg.max_norm if settings.secagg.modular else None)
 
     @cached_property
-    def site(self) -> Site:
+    def context(self) -> MechanismContext:
         settings, extra = self.settings, self._clip_rule.extra
         dimension = settings.codec.coded(self.layout).dimension + extra
-        shape = (self.schedule, settings.sampler, self.participation_cap, settings.spending, bool(extra))
-        return Site(*shape, dimension, settings.noise, settings.secagg)
+        shape = (self.schedule, settings.sampler, self.participation_cap, settings.spending, extra)
+        return MechanismContext(*shape, dimension, settings.noise, settings.secagg)
 
     @property
-    def _public(self) -> PublicStream:
+    def public(self) -> PublicStream:
         assert self.settings.top.public_seed is not None
         return PublicStream.from_seed(self.settings.top.public_seed)
 
@@ -228,7 +236,7 @@ class Plan:
         from fedpriv.accounting import rdp  # slow to load, and Ray's workers never need it
 
         return rdp.best_order(
-            counted([self.first("user", self.schedule.rounds)]), self.delta(self.settings.privacy)
+            counted([self.total("user", self.schedule.rounds)]), self.delta(self.settings.privacy)
         )
 
     def _charged(self, tier: Tier, event: Event) -> Event:

@@ -1,5 +1,6 @@
 """Fills in every setting that was left null, before round one."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -11,8 +12,9 @@ from fedpriv.accounting import accountant
 from fedpriv.accounting.events import Event
 from fedpriv.core.errors import require
 from fedpriv.core.vectors import Layout
-from fedpriv.mechanisms import personal_budgets as tiers
-from fedpriv.mechanisms.trust_models import Budget
+from fedpriv.federation.phase import TRAINING
+from fedpriv.mechanisms import personal_budgets
+from fedpriv.mechanisms.modes import Budget
 from fedpriv.planning import requirements
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
@@ -21,29 +23,44 @@ LOCAL_LR = 0.1
 _TYPICAL_UPDATE_NORM = 0.2
 
 
-def make_plan(settings: Settings, layout: Layout, population: int, examples: int) -> Plan:
+def make_plan(
+    settings: Settings,
+    layout: Layout,
+    population: int,
+    examples: int,
+    *,
+    name: str = TRAINING,
+    others: tuple[tuple[str, Event], ...] = (),
+) -> Plan:
     """Planning a plan's own settings again changes nothing. `examples` is the count over all clients."""
-    plan = Plan(_sized(settings, population, examples), layout)
+    plan = Plan(sized(settings, population, examples), layout, name, others)
     requirements.check(plan)
-    for choices in (_turn_cap, _noise_shape, _given_noise, _tier_noise, _calibrated_noise, _rates):
+    for choices in (
+        _participation_cap,
+        _noise_shape,
+        _given_noise,
+        _tier_noise,
+        _calibrated_noise,
+        _learning_rates,
+    ):
         if changes := choices(plan):
             plan = _with(plan, changes)
-    _ = plan.summation, plan.accounts, plan.sampler  # building the parts runs their own checks
+    _ = plan.summation, plan.accounts, plan.sampler  # building the components runs their own checks
     return plan
 
 
 def _with(plan: Plan, changes: Mapping[str, Any]) -> Plan:
-    return Plan(plan.settings.changed(changes), plan.layout)
+    return dataclasses.replace(plan, settings=plan.settings.changed(changes))
 
 
-def _sized(settings: Settings, population: int, examples: int) -> Settings:
+def sized(settings: Settings, population: int, examples: int) -> Settings:
+    """With the settings that follow from the size of the federation."""
     cohort = settings.top.cohort or settings.privacy.default_cohort(population)
     require(cohort <= population, f"cohort={cohort} is more than the {population:,} clients: lower it.")
-    lost = settings.faults.dropout
     defaults: dict[str, Any] = {
         "cohort": cohort,
         "privacy.accountant": settings.accountant,
-        "secagg.dropout": round(min(max(0.1, lost + 3 * math.sqrt(lost * (1 - lost) / cohort)), 0.9), 3),
+        "secagg.dropout": settings.secagg.tolerated_dropout(settings.faults.dropout, cohort),
     }
     # Rounded to one digit, so that the settings do not give away the number of records.
     typical = settings.dpsgd.client_size or float(f"{examples / population:.1g}")
@@ -70,50 +87,50 @@ def _budgets(plan: Plan) -> dict[str, Budget]:
 
 
 def _capped(plan: Plan, account: str) -> bool:
-    """Whether the cap on turns limits what this account is charged."""
+    """Whether the cap on participations limits what this account is charged."""
     return requirements.can_cap(plan) if account == "record" else plan.secret_sample is None
 
 
-def _turn_cap(plan: Plan) -> dict[str, Any]:
-    """Noise can be calibrated only for a known number of turns. By default they are shared evenly."""
+def _participation_cap(plan: Plan) -> dict[str, Any]:
+    """Noise can be calibrated only for a known number of participations. By default they are shared evenly."""
     if plan.participation_cap is not None:
         return {"privacy.max_participations": min(plan.participation_cap, plan.schedule.rounds)}
     needed = [
-        budget.noise_multiplier is None or plan.settings.noise.needs_turn_cap
+        budget.noise_multiplier is None or plan.settings.noise.needs_participation_cap
         for account, budget in _budgets(plan).items()
         if _capped(plan, account)
     ]
-    return {"privacy.max_participations": plan.schedule.fair_share} if any(needed) else {}
+    return {"privacy.max_participations": plan.schedule.even_participations} if any(needed) else {}
 
 
 def _noise_shape(plan: Plan) -> dict[str, Any]:
-    return plan.settings.noise.filled(plan.site) if plan.settings.user_budget else {}
+    return plan.settings.noise.filled(plan.context) if plan.settings.user_budget else {}
 
 
-def _by_turn(plan: Plan, account: str) -> bool:
-    return _capped(plan, account) and (account == "record" or not plan.settings.noise.needs_turn_cap)
+def _by_participation(plan: Plan, account: str) -> bool:
+    return _capped(plan, account) and (account == "record" or not plan.settings.noise.needs_participation_cap)
 
 
 def _count(plan: Plan, account: str) -> int:
-    """The rounds or turns that an account can be charged for."""
-    return (_by_turn(plan, account) and plan.participation_cap) or plan.schedule.rounds
+    """The rounds or participations that an account can be charged for."""
+    return (_by_participation(plan, account) and plan.participation_cap) or plan.schedule.rounds
 
 
 def _given_noise(plan: Plan) -> dict[str, Any]:
-    """Where the noise is given, the cap on turns that keeps each client within each budget."""
+    """Where the noise is given, the cap on participations that keeps each client within each budget."""
     method, caps = plan.settings.accountant, []
     for account, budget in _budgets(plan).items():
         if budget.noise_multiplier is None:
             continue
         delta, most = plan.delta(budget), _count(plan, account)
-        once = accountant.epsilon([plan.first(account, 1)], delta, method)
+        once = accountant.epsilon([plan.total(account, 1)], delta, method)
         require(
             once <= (budget.epsilon or math.inf) and math.isfinite(once),
             f"One round at {budget.key}.noise_multiplier={budget.noise_multiplier} costs ε = {once:.3g}, more than "
             f"{budget.key}.epsilon={budget.epsilon}: raise either, or set {budget.key}.epsilon=null for no cap.",
         )
-        if _by_turn(plan, account):
-            first = functools.partial(plan.first, account)
+        if _by_participation(plan, account):
+            first = functools.partial(plan.total, account)
             caps.append(
                 accountant.affordable(first, budget.epsilon, delta, method, most) if budget.epsilon else most
             )
@@ -122,7 +139,7 @@ def _given_noise(plan: Plan) -> dict[str, Any]:
 
 def _noise_for(plan: Plan, account: str, budget: Budget, epsilon: float) -> float:
     def whole_run(noise_multiplier: float) -> Event:
-        return _with(plan, {f"{budget.key}.noise_multiplier": noise_multiplier}).first(
+        return _with(plan, {f"{budget.key}.noise_multiplier": noise_multiplier}).total(
             account, _count(plan, account)
         )
 
@@ -134,11 +151,18 @@ def _tier_noise(plan: Plan) -> dict[str, Any]:
     if not given.epsilons or given.factors:
         return {}
     if given.by == "clip":
-        noise, factors = tiers.by_clip(functools.partial(_noise_for, plan, "user:0", budget), given.epsilons)
+        noise, factors = personal_budgets.by_clip(
+            functools.partial(_noise_for, plan, "user:0", budget), given.epsilons
+        )
         return {"privacy.noise_multiplier": noise, "tiers.factors": factors}
     sizes = np.bincount(plan.membership)
-    noise, rates = tiers.by_rate(
-        given.epsilons, sizes, plan.schedule, plan.delta(budget), plan.settings.accountant
+    noise, rates = personal_budgets.by_rate(
+        given.epsilons,
+        sizes,
+        plan.schedule,
+        plan.delta(budget),
+        plan.settings.accountant,
+        plan.beside("user"),
     )
     # The denominator is the cohort that these rates give.
     return {
@@ -156,15 +180,22 @@ def _calibrated_noise(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _rates(plan: Plan) -> dict[str, Any]:
+def _learning_rates(plan: Plan) -> dict[str, Any]:
     """Learning rates that suit the noise. They depend on public settings alone."""
-    settings, schedule, dpsgd, process = plan.settings, plan.schedule, plan.dpsgd, plan.placement.process
+    settings, schedule, dpsgd, server_noise = (
+        plan.settings,
+        plan.schedule,
+        plan.dpsgd,
+        plan.trust_model.server_noise,
+    )
     cohort, local_rate = schedule.expected_cohort, settings.train.lr or LOCAL_LR
     drift = (
-        process.drift if process else plan.placement.sum_noise_std(cohort) * math.sqrt(schedule.rounds)
+        server_noise.drift
+        if server_noise
+        else plan.trust_model.sum_noise_std(cohort) * math.sqrt(schedule.rounds)
     ) / cohort
     if plan.norm_order == 1:
-        drift *= math.sqrt(plan.site.dimension)  # an L1 clip norm is about this much larger than an L2 one
+        drift *= math.sqrt(plan.context.dimension)  # an L1 clip norm is about this much larger than an L2 one
     if dpsgd and not drift:
         step_noise = local_rate * dpsgd.clip_norm * dpsgd.noise_multiplier / dpsgd.expected_batch
         drift = step_noise * math.sqrt(dpsgd.steps * schedule.rounds / cohort) / _TYPICAL_UPDATE_NORM

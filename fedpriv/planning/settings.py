@@ -1,101 +1,84 @@
-"""A run's settings as typed parts, read from the plain mapping that the config composes."""
+"""A run's settings as typed components, read from the plain mapping that the config composes."""
 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from annotated_types import Interval
 
 from fedpriv.algorithms.server import OPTIMISERS
 from fedpriv.algorithms.settings import LocalTraining
-from fedpriv.core.checks import between, fraction, positive
-from fedpriv.core.components import parse
-from fedpriv.core.errors import one_of
+from fedpriv.core.bounds import Count, Fraction, FractionOrZero, Positive, Seed
+from fedpriv.core.components import checked, parse
 from fedpriv.data import PARTITIONS, SOURCES
 from fedpriv.data.base import Partition, Source
 from fedpriv.mechanisms import CLIPS, NOISES, SAMPLERS, SPENDINGS
+from fedpriv.mechanisms.clipping import ClipNorm
 from fedpriv.mechanisms.codecs import CODECS
+from fedpriv.mechanisms.modes import MODES, Budget
 from fedpriv.mechanisms.personal_budgets import Tiers
-from fedpriv.mechanisms.trust_models import MODES, Budget
-from fedpriv.models import ModelSpec, model_from_config
 from fedpriv.secagg import AGGREGATIONS
+
+if TYPE_CHECKING:
+    from fedpriv.models import ModelSpec
 
 MAX_CLIENTS = 100_000_000
 MAX_ROUNDS = 10_000_000
+
+SHARED = (
+    *("client", "cohort", "rounds", "public_seed", "convert_batchnorm", "privacy", "dpsgd", "sampler"),
+    *("codec", "clip", "noise", "secagg", "train", "server", "spending", "tiers", "weight_cap"),
+)
+"""The settings that the server and its clients must agree on. A device takes these, and no others, from a server."""
 
 
 @dataclass(frozen=True)
 class Scalars:
     """The top-level keys."""
 
-    client: int | None
-    cohort: int | None
-    rounds: int
+    client: Count | None
+    cohort: Count | None
+    rounds: Count
     device: str
-    seed: int | None
-    public_seed: int | None
+    seed: Seed | None
+    public_seed: Seed | None
     convert_batchnorm: bool
     loss: str | None
     metrics: tuple[str, ...]
     tensorboard: bool
-    weight_cap: int | None
-
-    def __post_init__(self) -> None:
-        between("client", self.client, 1, MAX_CLIENTS)
-        between("cohort", self.cohort, 1, MAX_CLIENTS)
-        between("rounds", self.rounds, 1, MAX_ROUNDS)
-        between("weight_cap", self.weight_cap, 1)
-        between("seed", self.seed, 0, 2**63)
-        between("public_seed", self.public_seed, 0, 2**63)
+    weight_cap: Count | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpSgdSettings(Budget):
     """The budget and `clip_norm` are for DP-SGD beneath user-level DP; the rest is for `local_dpsgd` too."""
 
-    clip_norm: float
-    sample_rate: float | None
-    steps: int | None
-    expected_batch: float | None
-    client_size: float | None = None
+    clip_norm: ClipNorm
+    sample_rate: Annotated[float, Interval(ge=1e-9, le=1)] | None
+    steps: Annotated[int, Interval(ge=1, le=MAX_ROUNDS)] | None
+    expected_batch: Positive | None
+    client_size: Positive | None = None
 
     key = "dpsgd"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        between("dpsgd.clip_norm", self.clip_norm, 1e-9, 1e9)
-        between("dpsgd.sample_rate", self.sample_rate, 1e-9, 1)
-        between("dpsgd.steps", self.steps, 1, MAX_ROUNDS)
-        positive("dpsgd.client_size", self.client_size)
-        positive("dpsgd.expected_batch", self.expected_batch)
 
 
 @dataclass(frozen=True)
 class Faults:
-    dropout: float
-
-    def __post_init__(self) -> None:
-        fraction("faults.dropout", self.dropout, zero=True)
+    dropout: FractionOrZero
 
 
 @dataclass(frozen=True)
 class HiddenState:
-    feature_norm: float | None = None
-
-    def __post_init__(self) -> None:
-        positive("hidden_state.feature_norm", self.feature_norm)
+    feature_norm: Positive | None = None
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    every: int
-    split: str
-    validation_fraction: float
-
-    def __post_init__(self) -> None:
-        between("eval.every", self.every, 1)
-        one_of("eval.split", self.split, ("test", "validation"))
-        fraction("eval.validation_fraction", self.validation_fraction)
+    every: Count
+    split: Literal["test", "validation"]
+    validation_fraction: Fraction
 
 
 class Settings:
@@ -128,11 +111,18 @@ class Settings:
         return PARTITIONS.build(self.values.get("partition"))
 
     @cached_property
-    def model(self) -> ModelSpec:
+    def model(self) -> "ModelSpec":
+        from fedpriv.models import model_from_config  # it loads torch
+
         return model_from_config(self.values["model"])
 
+    def require_runnable(self) -> None:
+        """`fedpriv account` takes larger numbers than a run can."""
+        for key, most in (("client", MAX_CLIENTS), ("rounds", MAX_ROUNDS)):
+            checked(key, self.values[key], Annotated[int, Interval(ge=1, le=most)] | None)
+
     def name(self, group: str) -> str:
-        """Which part fills a group."""
+        """Which component fills a group."""
         return str(self.values[group]["name"])
 
     @property

@@ -1,11 +1,14 @@
 """The plan in plain words: what will be protected, who is trusted, and what is not covered."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fedpriv.accounting import accountant
-from fedpriv.accounting.accounts import Account, Guarantee, rounded_up
+from fedpriv.accounting.accounts import Guarantee, rounded_up
+from fedpriv.core.capabilities import Capability
 from fedpriv.planning.hidden_state import final_model_epsilon
 from fedpriv.planning.plan import Plan
 
@@ -23,14 +26,16 @@ class Statement:
     """What every run does."""
     beside: tuple[str, ...] = ()
     """Figures that hold only under further conditions, to show beside the guarantees."""
+    phases: tuple[str, ...] = ()
+    """A line for each, where there are several."""
 
 
 def forecast(plan: Plan) -> list[Guarantee]:
-    """The most that the run can spend."""
+    """The most that this phase and its `others` can spend."""
     guarantees = []
     for account in plan.accounts:
-        first, terms = functools.partial(plan.first, account.name), (account.delta, account.accountant)
-        count = _most(plan, account)
+        first, terms = functools.partial(plan.total, account.name), (account.delta, account.accountant)
+        count = plan.most_charged(account.name)
         if account.cap is not None:
             count = accountant.affordable(first, account.cap, *terms, count)
         spent = (
@@ -44,20 +49,13 @@ def forecast(plan: Plan) -> list[Guarantee]:
 
 def runs_short(plan: Plan) -> bool:
     """Whether the budget will run out before the rounds do."""
-    if plan.participation_cap is not None and plan.participation_cap < plan.schedule.fair_share:
+    if plan.participation_cap is not None and plan.participation_cap < plan.schedule.even_participations:
         return True
     return any(
-        accountant.epsilon([plan.first(a.name, _most(plan, a))], a.delta, a.accountant) > a.cap
+        accountant.epsilon([plan.total(a.name, plan.most_charged(a.name))], a.delta, a.accountant) > a.cap
         for a in plan.accounts
         if a.cap is not None
     )
-
-
-def _most(plan: Plan, account: Account) -> int:
-    """The rounds, or the turns, that it can be charged for."""
-    if account.unit == "user" and plan.charges_everyone:
-        return plan.schedule.rounds
-    return min(plan.participation_cap or plan.schedule.rounds, plan.sampler.most_turns(plan.schedule))
 
 
 def statement(plan: Plan, data_caveats: Sequence[str]) -> Statement:
@@ -69,14 +67,35 @@ def statement(plan: Plan, data_caveats: Sequence[str]) -> Statement:
     )
 
 
+def phase_line(plan: Plan) -> str:
+    """Phases compose, so their figures add up to more than the whole."""
+    rounds, noise = plan.schedule.rounds, plan.settings.privacy.noise_multiplier
+    line = f"{plan.name}: {rounds:,} round{'s' * (rounds > 1)}"
+    if not plan.accounts:
+        return line
+    alone = forecast(dataclasses.replace(plan, others=()))[0]
+    alone = forecast(dataclasses.replace(plan, others=()))[0]
+    return f"{line} at noise multiplier {noise:.4g}; alone, at most {alone}"
+
+
+def spending_lines(phases: Sequence[Mapping[str, Any]]) -> list[str]:
+    """From `Ledger.spending`. Nothing for a job of one phase."""
+    return [
+        f"{phase['name']}: {phase['rounds']:,} round{'s' * (phase['rounds'] != 1)}"
+        + "".join(f"; alone, {Guarantee(**entry)}" for entry in phase["guarantees"][:1])
+        for phase in (phases if len(phases) > 1 else ())
+    ]
+
+
 def as_json(guarantees: Sequence[Guarantee]) -> list[dict[str, object]]:
     return [guarantee.to_json() for guarantee in guarantees]
 
 
 def _sampling(plan: Plan) -> str:
     schedule, sampler = plan.schedule, plan.settings.sampler
+    about = "" if sampler.largest_cohort(schedule) == schedule.expected_cohort else "about "
     text = (
-        f"{'' if sampler.steady else 'about '}{schedule.expected_cohort:,} of {schedule.population:,} clients a "
+        f"{about}{schedule.expected_cohort:,} of {schedule.population:,} clients a "
         f"round for {schedule.rounds:,} rounds (sampler={plan.settings.name('sampler')})"
     )
     if plan.secret_sample:
@@ -93,7 +112,7 @@ def _noise(plan: Plan) -> tuple[str, ...]:
             f"{settings.name('noise')}, multiplier {settings.privacy.noise_multiplier:.4g}, on updates clipped to "
             f"norm {settings.clip.norm:g} (clip={settings.name('clip')})"
         )
-        if settings.spending.uneven:
+        if Capability.EVEN_SPENDING not in settings.spending.provides:
             lines.append(f"the multiplier changes from round to round (spending={settings.name('spending')})")
     for tier in plan.tiers if settings.tiers.epsilons else ():
         share = (
@@ -128,12 +147,12 @@ def _warnings(plan: Plan) -> list[str]:
             "guarantee does not cover. Declare a public size with dpsgd.client_size.",
         ),
         (
-            plan.secret_sample is not None and settings.secagg.shows_neighbours,
+            plan.secret_sample is not None and settings.secagg.masked,
             "The protocol shows each client others in its cohort, so this ε does not hold against the clients "
             "themselves. privacy.amplification=false gives one that does.",
         ),
         (
-            plan.summation.terms.min_survivors > 0 and not settings.secagg.shows_neighbours,
+            plan.summation.terms.min_survivors > 0 and not settings.secagg.masked,
             "Secure aggregation was simulated: the guarantee against the server is the one that secagg=protocol gives.",
         ),
     ]

@@ -21,6 +21,7 @@ class RunRecord:
     rounds: int
     settings: dict[str, Any]
     balances: list[Balance]
+    phases: list[dict[str, Any]]
     metrics: list[dict[str, Any]]
     versions: dict[str, str]
     statement: dict[str, Any]
@@ -34,7 +35,7 @@ class RunRecord:
     def read(cls, path: Path) -> "RunRecord":
         folder = RunFolder(path)
         with Ledger(folder.ledger) as ledger:
-            rounds = ledger.rounds
+            rounds, phases = ledger.rounds, ledger.spending()
             metrics = ledger.metrics()[:rounds]
         summary, profile = (
             found if (found := read_json(path / name)).get("rounds") == rounds else {}
@@ -45,6 +46,7 @@ class RunRecord:
             rounds,
             ledger.run["settings"],
             list(ledger.balances.values()),
+            phases,
             metrics,
             _versions(path / files.CONFIG),
             summary.get("statement", {}) | read_json(path / files.STATEMENT),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedpriv.accounting.accounts import Balance
+from fedpriv.planning.statement import spending_lines
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
 from fedpriv.report.page import can_draw, settings_rows, write_page
@@ -49,6 +50,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
         "rows": settings_rows({key: value for key, value in record.settings.items() if key not in unused}),
         "versions": record.versions,
         "statement": record.statement,
+        "phases": spending_lines(record.phases),
         "scores": scores,
         "score_name": name,
         "accounts": [_account(balance) for balance in record.balances],

@@ -48,7 +48,8 @@ class _Logger:
         self._watcher.started(description)
 
     def round(self, metrics: Mapping[str, Any]) -> None:
-        _write(self._writer, metrics)
+        if "phase" not in metrics:
+            _write(self._writer, metrics)
         self._watcher.round(metrics)
 
 

@@ -15,7 +15,8 @@ from fedpriv.accounting import ledger
 from fedpriv.core.errors import InputError, RunError
 from fedpriv.core.files import atomic_write
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same, less some entries."""
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 DIAGNOSTICS = "diagnostics.jsonl"
@@ -72,6 +73,8 @@ class RunFolder:
                 f"output={self.path} cannot be written ({error.strerror}): choose another."
             ) from None
         try:
+            for draft in self.path.glob(".*.new*"):  # left by a process that was killed
+                draft.unlink(missing_ok=True)
             yield
         finally:
             lock.release()

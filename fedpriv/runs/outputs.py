@@ -5,7 +5,7 @@ import dataclasses
 import json
 import platform
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -17,9 +17,9 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.vectors import Layout
 from fedpriv.core.version import __version__
 from fedpriv.federation.checkpoint import Checkpoint
-from fedpriv.planning.plan import Plan
-from fedpriv.planning.statement import EXPERIMENT, Statement, as_json, statement
-from fedpriv.runs import diagnostics as profile
+from fedpriv.planning.job import Job
+from fedpriv.planning.statement import EXPERIMENT, as_json
+from fedpriv.runs import diagnostics
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.workload import Workload
@@ -40,15 +40,9 @@ _PACKAGES = (
 )
 
 
-def write_config(folder: RunFolder, plan: Plan, workload: Workload) -> None:
-    """What is known before round one, so that even a killed run has a report."""
-    write_description(folder, plan.settings.values, workload, statement(plan, workload.data.caveats))
-
-
-def write_description(
-    folder: RunFolder, values: Mapping[str, Any], workload: Workload, words: Statement
-) -> None:
-    """The config, the schema and the statement."""
+def write_config(folder: RunFolder, job: Job, workload: Workload) -> None:
+    """The config, the schema and the statement: what is known before round one, so that a killed run has a report."""
+    values, words = job.plan.settings.values, job.statement(workload.data.caveats)
     versions = {"fedpriv": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -66,27 +60,29 @@ def write_description(
     folder.write(files.STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
 
 
-def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str) -> dict[str, Any]:
+def write_results(
+    folder: RunFolder, job: Job, workload: Workload, result: Callable[[Checkpoint], Tensor], status: str
+) -> dict[str, Any]:
     """Write the model and the summary from the ledger as it is on disk, and return the summary."""
-    settings = plan.settings
+    plan, settings = job.plan, job.plan.settings
     with Ledger(folder.ledger) as ledger:
-        weights = settings.server.result(Checkpoint.from_bytes(ledger.checkpoint()).server)
+        weights, phases = result(Checkpoint.from_bytes(ledger.checkpoint())), ledger.spending()
         guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
     scores = workload.score(weights)
     experiment = settings.top.seed is not None
     write_model(folder, workload, weights, guarantees, experiment)
     folder.write_lines(files.METRICS, history)
-    diagnostics = folder.lines(files.DIAGNOSTICS)
+    measured = folder.lines(files.DIAGNOSTICS)
 
     def median(key: str) -> float | None:
-        values = [row[key] for row in diagnostics if isinstance(row.get(key), int | float)]
+        values = [row[key] for row in measured if isinstance(row.get(key), int | float)]
         return statistics.median(values) if values else None
 
     # The protocol's messages grow with the realised cohort, which a secret sample must not give away.
-    telling = plan.secret_sample is not None and settings.secagg.shows_neighbours
+    telling = plan.secret_sample is not None and settings.secagg.masked
     summary = {
         "format": files.FORMAT,
-        "status": status,
+        **job.summary(status, history),
         "experiment": experiment,
         "rounds": rounds,
         "abandoned_rounds": sum(bool(row.get("abandoned")) for row in history),
@@ -94,18 +90,13 @@ def write_results(folder: RunFolder, plan: Plan, workload: Workload, status: str
         "scores": scores,
         "split": settings.eval.split,
         "guarantees": guarantees,
-        "privacy": settings.name("privacy"),
-        "sampler": settings.name("sampler"),
-        "population": plan.schedule.population,
-        "cohort": plan.schedule.expected_cohort,
-        "noise_multiplier": settings.privacy.noise_multiplier if plan.accounts else None,
-        "max_participations": plan.participation_cap,
+        "phases": phases,
         "seconds_per_round": median("seconds"),
         "bytes_up": None if telling else median("bytes_up"),
         "bytes_down": None if telling else median("bytes_down"),
-        "statement": dataclasses.asdict(statement(plan, workload.data.caveats)),
+        "statement": dataclasses.asdict(job.statement(workload.data.caveats)),
     }
-    write_profile(folder, workload, weights, rounds)
+    write_diagnostics(folder, workload, weights, rounds)
     folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
     return summary
 
@@ -130,12 +121,12 @@ def write_model(
         RunFolder(folder.path / "adapter").write(name, content)
 
 
-def write_profile(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
+def write_diagnostics(folder: RunFolder, workload: Workload, weights: Tensor, rounds: int) -> None:
     found: dict[str, Any] = {"format": files.FORMAT, "outside_guarantee": True, "rounds": rounds}
     parts: dict[str, Callable[[], object]] = {
-        "partition": lambda: profile.partition(workload),
-        "classes": lambda: profile.classes(workload, weights),
-        "clients": lambda: profile.spread(workload, weights),
+        "partition": lambda: diagnostics.partition(workload),
+        "classes": lambda: diagnostics.classes(workload, weights),
+        "clients": lambda: diagnostics.spread(workload, weights),
     }
     for name, part in parts.items():
         try:

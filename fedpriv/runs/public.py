@@ -3,11 +3,12 @@
 import dataclasses
 import hashlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between, fraction, positive
+from fedpriv.core.bounds import Count, FractionOrZero, Positive
 from fedpriv.core.components import parse
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream
@@ -19,17 +20,13 @@ from fedpriv.planning.settings import Settings
 class PublicSplit:
     """The `public` block."""
 
-    fraction: float = 0.0
+    fraction: FractionOrZero = 0.0
     take: Literal["clients", "rows"] = "clients"
-    epochs: int = 0
-    lr: float = 1e-3
-    batch_size: int = 32
+    epochs: Annotated[int, Interval(ge=0, le=100_000)] = 0
+    lr: Positive = 1e-3
+    batch_size: Count = 32
 
     def __post_init__(self) -> None:
-        fraction("public.fraction", self.fraction, zero=True)
-        between("public.epochs", self.epochs, 0, 100_000)
-        positive("public.lr", self.lr)
-        between("public.batch_size", self.batch_size, 1)
         require(
             self.fraction > 0 or not self.epochs,
             f"public.epochs={self.epochs} has nothing to pretrain on: declare a share with public.fraction.",

@@ -13,25 +13,26 @@ from fedpriv.data.base import ArrayClients, Examples, FederatedData, in_memory
 from fedpriv.data.files import existing
 from fedpriv.engines.base import Trainer
 from fedpriv.engines.select import make_trainer
-from fedpriv.mechanisms.codecs.base import Guidance
-from fedpriv.mechanisms.placements import Streams
+from fedpriv.federation.query import ServerState
+from fedpriv.mechanisms.codecs.base import PublicDataNeed
+from fedpriv.mechanisms.trust_models import Streams
 from fedpriv.models.feature_cache import as_features
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.workload import Workload
 
 
-class PublicGuide:
+class PublicGradients:
     """Creating it checks the public data. The plan cannot, since a device assembles that without any."""
 
     def __init__(self, plan: Plan, workload: Workload) -> None:
-        self._settings, self._workload, wanted = plan.settings, workload, plan.settings.codec.guidance
+        self._settings, self._workload, wanted = plan.settings, workload, plan.settings.codec.public_data_need
         self._sets = _public_sets(wanted, plan.settings, workload) if wanted else []
         self._rows = min(wanted.rows, *(len(one.y) for one in self._sets)) if wanted else 0
 
-    def __call__(self, weights: Tensor, streams: Streams) -> Tensor:
+    def __call__(self, state: ServerState, streams: Streams) -> Tensor:
         stream = streams.public.child("guide")
-        return torch.cat([self._updates(weights, one, stream) for one in self._sets])
+        return torch.cat([self._updates(state["weights"], one, stream) for one in self._sets])
 
     def _updates(self, weights: Tensor, public: Examples, stream: PublicStream) -> Tensor:
         """One from each of some runs of consecutive examples, which are often one user's."""
@@ -53,7 +54,7 @@ class PublicGuide:
         return make_trainer(load.model, load.loss, self._settings.train, example=example, device=load.device)
 
 
-def _public_sets(wanted: Guidance, settings: Settings, workload: Workload) -> list[Examples]:
+def _public_sets(wanted: PublicDataNeed, settings: Settings, workload: Workload) -> list[Examples]:
     if wanted.path is not None:
         return [_read(path, settings, workload) for path in _paths(wanted.path, wanted.sets)]
     public = workload.public

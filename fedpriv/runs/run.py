@@ -1,9 +1,10 @@
-"""One run from start to finish: its folder, its ledger and its coordinator, new or resumed."""
+"""One run from start to finish: its folder, its ledger and its phases, new or resumed."""
 
 import contextlib
 from collections.abc import Mapping
+from functools import cached_property
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -11,59 +12,61 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import FedprivError, require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import Layout
+from fedpriv.data.base import Clients
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.client import ClientJob
-from fedpriv.federation.coordinator import Coordinator
+from fedpriv.federation.coordinator import Coordinator, ServerHooks, opening
 from fedpriv.federation.messages import Transport
+from fedpriv.federation.phase import Phase
+from fedpriv.federation.query import Query, ServerState
 from fedpriv.planning import hidden_state
-from fedpriv.planning.planner import make_plan
+from fedpriv.planning.job import Job, make_job
 from fedpriv.planning.settings import Settings
 from fedpriv.runs import folder as files
 from fedpriv.runs import outputs
 from fedpriv.runs.folder import Destination, RunFolder
-from fedpriv.runs.public_gradients import PublicGuide
+from fedpriv.runs.public_gradients import PublicGradients
 from fedpriv.runs.workload import Workload, load_workload, with_public_seed
 
 
 class Run:
-    """Creating it plans the run and spends nothing. Enter it, then `step` until that returns `None`.
-
-    Leaving it writes the model and the summary of the last committed round, however the run ended.
+    """Creating it plans the job and spends nothing. Enter it, `step` until that returns `None`, and go on for as long
+    as there is a `next_phase`. Leaving it writes the model and the summary of the last committed round, however the
+    run ended.
     """
 
     def __init__(self, settings: Settings, workload: Workload, destination: Destination) -> None:
-        clients = workload.data.clients
-        settings = settings.filled({"train.lr": getattr(workload.model, "local_lr", None)})
-        self.plan = make_plan(settings, Layout.of(workload.model), clients.population, clients.examples)
+        self.workload, self.destination, self.folder = workload, destination, RunFolder(destination.path)
+        self.job = self._make_job(settings.filled({"train.lr": getattr(workload.model, "local_lr", None)}))
+        self.plan = self.job.plan
+        """Of the phase that trains."""
         hidden_state.check(self.plan, workload)
-        self._guide = PublicGuide(self.plan, workload)
-        self.workload, self.destination = workload, destination
-        self.folder = RunFolder(destination.path)
+        self._public_gradients = PublicGradients(self.plan, workload)
         self.summary: dict[str, Any] = {}
         # Drawn anew by each process and never stored. A round that was not committed was never seen, so
         # running it again with other noise is its first release.
         self._secret = SecretStream.create(settings.top.seed)
-        self._spent = self.is_open = False
+        self._index = 0
+        self._over = self.is_open = False
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any], destination: Destination) -> "Run":
+    def from_values(cls, values: Mapping[str, Any], destination: Destination) -> Self:
         """With the data and the model that composed settings name."""
-        path = destination.path
-        require("pate" not in values, f"{path} is a PATE run: continue it with `fedpriv pate resume={path}`.")
+        cls.check(values, destination)
         settings = with_public_seed(Settings(values))
         return cls(settings, load_workload(settings), destination)
 
-    def __enter__(self) -> "Run":
+    @classmethod
+    def check(cls, values: Mapping[str, Any], destination: Destination) -> None:
+        """What can be refused before any data is read."""
+        path = destination.path
+        require("pate" not in values, f"{path} is a PATE run: continue it with `fedpriv pate resume={path}`.")
+
+    def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             self.ledger = stack.enter_context(self._reopen() if self.destination.resume else self._create())
-            self._coordinator = Coordinator(
-                self.plan,
-                self.ledger,
-                self._secret,
-                self.workload.score,
-                self._guide,
-            )
+            self._begin(self.ledger.phase)
             self._refresh_files()
             self._stack = stack.pop_all()
         self.is_open = True
@@ -75,13 +78,18 @@ class Run:
         self.is_open = False
         if isinstance(error, Exception):
             status = "failed"
-        elif self.ledger.rounds >= self.plan.schedule.rounds:
+        elif self.ledger.progress == [plan.schedule.rounds for plan in self.job.plans]:
             status = "completed"
         else:
-            status = "budget_exhausted" if self._spent else "interrupted"
+            status = "budget_exhausted" if self._over else "interrupted"
         # The error that ended the run says more than one that follows from it.
         with self._stack, contextlib.suppress(*([Exception] if error else [])):
-            self.summary = outputs.write_results(self.folder, self.plan, self.workload, status)
+            self.summary = outputs.write_results(self.folder, self.job, self.workload, self._result, status)
+
+    @property
+    def phase(self) -> Phase:
+        """The one under way."""
+        return self._phases[self._index]
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -91,50 +99,95 @@ class Run:
     @property
     def weights(self) -> Tensor:
         """The result so far."""
-        return self.plan.settings.server.result(self.checkpoint.server)
+        return self._result(self.checkpoint)
 
-    def client_job(self) -> ClientJob:
-        """For simulated clients, who share this process's secret. A device draws its own."""
-        load = self.workload
+    def client_job(self, phase: int | None = None) -> ClientJob:
+        """For a phase's simulated clients, who share this process's secret. A device draws its own."""
         return ClientJob(
-            self.plan, load.model, load.loss, load.data.clients, load.example, self._secret, load.device
+            self.phase if phase is None else self._phases[phase],
+            self._clients(),
+            self._secret,
+            self.workload.device,
         )
 
     def step(self, transport: Transport) -> dict[str, Any] | None:
-        """Run and commit one round, and return its metrics. `None` when the run is over."""
+        """Run and commit one round, and return its metrics. `None` when the phase is over."""
         done = self._coordinator.step(transport)
         if done is None:
-            self._spent = True
+            self._over = self._index == len(self._phases) - 1
             return None
-        self.folder.append(files.METRICS, done.metrics)
-        self.folder.append(files.DIAGNOSTICS, {**done.diagnostics, "outside_guarantee": True})
+        if self._index == self.job.main:
+            self.folder.append(files.METRICS, done.metrics)
+            self.folder.append(files.DIAGNOSTICS, {**done.diagnostics, "outside_guarantee": True})
         return done.metrics
 
+    def next_phase(self) -> bool:
+        """Begin it, if there is one. Its clients need a transport of their own."""
+        if self._index == len(self._phases) - 1:
+            return False
+        self._begin(self._index + 1)
+        return True
+
+    def _make_job(self, settings: Settings) -> Job:
+        data, layout = self.workload.data, Layout.of(self.workload.model)
+        return make_job(settings, layout, data.task, data.clients.population, data.clients.examples)
+
+    def _query(self, index: int) -> Query:
+        return self.job.query(index, self.workload)
+
+    def _clients(self) -> Clients:
+        return self.workload.data.clients
+
+    @cached_property
+    def _phases(self) -> list[Phase]:
+        return [self.job.phase(index, self._query(index)) for index in range(len(self.job.plans))]
+
+    def _begin(self, index: int) -> None:
+        self._index = index
+        labels = {} if index == self.job.main else {"phase": self.phase.name}
+        experiment = {} if self.plan.settings.top.seed is None else {"experiment": True}
+        hooks = ServerHooks(self._scores, self._public_gradients, labels | experiment)
+        self._coordinator = Coordinator(self.phase, self.ledger, self._secret, hooks)
+
+    def _scores(self, state: ServerState, number: int) -> dict[str, float]:
+        due = number % self.plan.settings.eval.every == 0 or number == self.plan.schedule.rounds
+        return (
+            self.workload.score(self.phase.query.result(state))
+            if due and self._index == self.job.main
+            else {}
+        )
+
+    def _result(self, checkpoint: Checkpoint) -> Tensor:
+        if checkpoint.phase < self.job.main or "weights" not in checkpoint.server:
+            return Layout.of(self.workload.model).read(self.workload.model)
+        return self._phases[self.job.main].query.result(checkpoint.server)
+
     def _identity(self) -> dict[str, Any]:
-        layout = self.plan.layout
+        layout = Layout.of(self.workload.model)
         return {
             "data": self.workload.data.clients.fingerprint(),
             "model": [[name, *shape] for name, shape in zip(layout.names, layout.shapes, strict=True)],
         }
 
     def _create(self) -> Ledger:
-        plan = self.plan
+        job = self.job
         self.folder.require_unused()
-        server = plan.settings.server.initial_state(plan.layout.read(self.workload.model))
-        state = Checkpoint(server, plan.mechanism.initial_state()).to_bytes()
-        about = {"settings": plan.settings.values, "origin": self.destination.origin, **self._identity()}
-        return Ledger.create(self.folder.ledger, plan.schedule.population, plan.accounts, about, state)
+        about = {"settings": self.plan.settings.values, "origin": self.destination.origin, **self._identity()}
+        state, names = opening(self._phases[0], {}).to_bytes(), [plan.name for plan in job.plans]
+        population = self.workload.data.clients.population
+        return Ledger.create(self.folder.ledger, population, job.accounts, about, state, names, job.main)
 
     def _reopen(self) -> Ledger:
         ledger = Ledger(self.folder.ledger)
         try:
             for part, now in self._identity().items():
                 require(
-                    ledger.run[part] == now,
+                    ledger.run.get(part) == now,
                     f"The {part} has changed since {self.folder.path} began: restore it, or start a new run.",
                 )
             require(
-                tuple(balance.account for balance in ledger.balances.values()) == self.plan.accounts,
+                tuple(balance.account for balance in ledger.balances.values()) == self.job.accounts
+                and len(ledger.phases) == len(self.job.plans),
                 f"The privacy settings differ from those in {self.folder.ledger}: resume with no other key.",
             )
         except FedprivError:
@@ -145,6 +198,6 @@ class Run:
     def _refresh_files(self) -> None:
         """Bring the plain files into line with the ledger. An old summary would understate ε from here on."""
         (self.folder.path / files.SUMMARY).unlink(missing_ok=True)
-        outputs.write_config(self.folder, self.plan, self.workload)
+        outputs.write_config(self.folder, self.job, self.workload)
         self.folder.write_lines(files.METRICS, self.ledger.metrics())
         self.folder.write_lines(files.DIAGNOSTICS, self.folder.lines(files.DIAGNOSTICS), private=True)

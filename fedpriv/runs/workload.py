@@ -63,6 +63,7 @@ def with_public_seed(settings: Settings) -> Settings:
 
     Whatever else fixes the first model is filled in too, such as the digest of a backbone's files.
     """
+    settings.require_runnable()
     seed = settings.top.seed
     drawn = PublicStream(os.urandom(32)) if seed is None else PublicStream.from_seed(seed)
     return backbones.pinned(settings.filled({"public_seed": drawn.seed(), "rules": RULES}))

@@ -1,6 +1,6 @@
 """What a runtime is asked to do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from fedpriv.federation.messages import Transport
@@ -10,9 +10,11 @@ from fedpriv.runs.run import Run
 class Watcher(Protocol):
     """Follows a run. It is told of a round only after that round is committed."""
 
-    def started(self, description: str) -> None: ...
+    def started(self, description: str) -> None:
+        """A phase is about to run."""
 
-    def round(self, metrics: Mapping[str, Any]) -> None: ...
+    def round(self, metrics: Mapping[str, Any]) -> None:
+        """The metrics have a `phase` unless the round trained."""
 
 
 class Unwatched:
@@ -24,13 +26,18 @@ class Unwatched:
 
 
 class Runtime(Protocol):
-    """A part of the `runtime` group."""
+    """A component of the `runtime` group."""
 
     def execute(self, run: Run, watcher: Watcher) -> None:
         """Play the clients of an open run until it is over."""
 
 
-def drive(run: Run, transport: Transport, watcher: Watcher) -> None:
-    watcher.started(transport.description)
-    while (metrics := run.step(transport)) is not None:
-        watcher.round(metrics)
+def drive(run: Run, connect: Callable[[], Transport], watcher: Watcher) -> None:
+    """Run every phase that is left. `connect` gives a transport to the clients of the one under way."""
+    while True:
+        transport = connect()
+        watcher.started(transport.description)
+        while (metrics := run.step(transport)) is not None:
+            watcher.round(metrics)
+        if not run.next_phase():
+            return

@@ -3,14 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Interval
 
-from fedpriv.core.checks import between
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher, drive
+
+Workers = Annotated[int, Interval(ge=1, le=4096)]
 
 _FEW_WEIGHTS = 10_000
 """Below this, more threads gain little, and on a busy machine their waiting for each other costs tenfold."""
@@ -22,7 +25,7 @@ class InProcessTransport:
     def __init__(self, job: ClientJob) -> None:
         self._step = ClientStep(job)
         self._memory: dict[int, bytes] = {}
-        self.description = f"in this process, on {job.device}; {self._step.trainer.description}"
+        self.description = f"in this process, on {job.device}; {self._step.query.description}"
 
     def online(self) -> None:
         return None
@@ -43,12 +46,9 @@ def torch_threads(count: int | None) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class InProcess:
-    workers: int | None = None
-
-    def __post_init__(self) -> None:
-        between("runtime.workers", self.workers, 1, 4096)
+    workers: Workers | None = None
 
     def execute(self, run: Run, watcher: Watcher) -> None:
         small = run.plan.layout.dimension < _FEW_WEIGHTS
         with torch_threads(self.workers or (1 if small else None)):
-            drive(run, InProcessTransport(run.client_job()), watcher)
+            drive(run, lambda: InProcessTransport(run.client_job()), watcher)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from typing import Annotated, ClassVar, Protocol
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between, fraction, positive
+from fedpriv.core.bounds import FractionOrZero, Positive
+from fedpriv.core.capabilities import Capability, Component
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ Exchange = Callable[[str, np.ndarray, Mapping[int, bytes]], Iterator[Answer]]
 """Sends a stage to these clients, with a message for each if there is one, and yields the answers."""
 
 Vectors = Callable[[bool], Iterator[tuple[np.ndarray, np.ndarray]]]
-"""Trains the clients of a request, and yields (some clients, their rows), or their sums if passed True."""
+"""Computes the query for a request, and yields (some clients, their rows), or their sums if passed True."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class SumTerms:
     insist: bool
     """Whether the sum of whoever answers must be had, however few they are. A secret sample needs this: if a
     round could fail for want of one client, that client would move the result by more than one clip norm."""
+    min_masked: int = 1
+    """The fewest clients among whom a masking protocol goes on. A device's owner may raise it."""
 
 
 class Summation(Protocol):
@@ -54,8 +58,11 @@ class Summation(Protocol):
     def terms(self) -> SumTerms: ...
 
     @property
-    def training_stage(self) -> str:
-        """The stage that carries the model out and the vectors back."""
+    def vector_stage(self) -> str:
+        """The stage that carries the broadcast out and the vectors back."""
+
+    @property
+    def stages(self) -> tuple[str, ...]: ...
 
     def answer(self, question: Question, vectors: Vectors) -> Answer:
         """The client half."""
@@ -65,23 +72,25 @@ class Summation(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Aggregation:
-    """A part of the `secagg` group."""
+class Aggregation(Component):
+    """A component of the `secagg` group."""
 
-    bits: int | None = None
-    dropout: float | None = None
-    collusion: float = 0.05
-    max_norm: float = 64.0
+    bits: Annotated[int, Interval(ge=4, le=64)] | None = None
+    dropout: FractionOrZero | None = None
+    collusion: FractionOrZero = 0.05
+    max_norm: Positive = 64.0
 
     modular: ClassVar[bool] = True
-    shows_neighbours: ClassVar[bool] = False
-    """Whether a client learns of others in its cohort."""
+    masked: ClassVar[bool] = False
+    """Whether the server really sees nothing but the sum. Each client then learns of others in its cohort."""
 
-    def __post_init__(self) -> None:
-        between("secagg.bits", self.bits, 4, 64)
-        fraction("secagg.dropout", self.dropout, zero=True)
-        fraction("secagg.collusion", self.collusion, zero=True)
-        positive("secagg.max_norm", self.max_norm)
+    @property
+    def provides(self) -> Capability:
+        return Capability.MODULAR_SUM if self.modular else Capability.EXACT_FLOAT_SUM
+
+    def tolerated_dropout(self, chance: float, cohort: int) -> float:
+        """The default for `dropout`: three standard deviations above the simulated chance, and at least 0.1."""
+        return round(min(max(0.1, chance + 3 * math.sqrt(chance * (1 - chance) / cohort)), 0.9), 3)
 
     def colluders(self, cohort: int) -> int:
         """Never none: any client knows its own share of the noise, and sees the model."""

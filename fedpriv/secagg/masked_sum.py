@@ -15,7 +15,8 @@ from fedpriv.secagg.base import Aggregation, Answer, Exchange, Question, Summati
 class MaskedSum:
     terms: SumTerms
     policy: protocol.ClientLimits
-    training_stage = "masked"
+    vector_stage = "masked"
+    stages = protocol.STAGES
 
     @property
     def bits(self) -> int:
@@ -40,7 +41,7 @@ class MaskedSum:
                     vector=vector,
                 )
 
-        if stage == self.training_stage:
+        if stage == self.vector_stage:
             for some, rows in vectors(False):
                 for client, row in zip(some.tolist(), rows, strict=True):
                     respond(client, row.astype(np.int64))
@@ -92,14 +93,14 @@ class MaskedSum:
 
 @dataclass(frozen=True, kw_only=True)
 class Masked(Aggregation):
-    shows_neighbours = True
+    masked = True
 
     def summation(self, terms: SumTerms, expected_cohort: int) -> Summation:
         assert self.dropout is not None
         protocol.derive_graph(
             expected_cohort, self.dropout, self.collusion
         )  # refuses what no graph tolerates
-        fewest = max(terms.min_survivors, 1)
+        fewest = max(terms.min_survivors, terms.min_masked)
         policy = protocol.ClientLimits(
             min_cohort=fewest, min_survivors=fewest, dropout=self.dropout, collusion=self.collusion
         )

@@ -12,7 +12,8 @@ from fedpriv.secagg.base import Aggregation, Answer, Exchange, Question, Summati
 @dataclass(frozen=True)
 class OpenSum:
     terms: SumTerms
-    training_stage = "train"
+    vector_stage = "train"
+    stages = (vector_stage,)
 
     def answer(self, question: Question, vectors: Vectors) -> Answer:
         total = self._add(part for _, part in vectors(True))
@@ -22,7 +23,7 @@ class OpenSum:
         survivors = []
 
         def totals() -> Iterable[np.ndarray]:
-            for answer in exchange(self.training_stage, cohort, {}):
+            for answer in exchange(self.vector_stage, cohort, {}):
                 if answer.total is not None:
                     survivors.append(len(answer.clients))
                     yield answer.total

@@ -10,8 +10,9 @@ import pytest
 from fedpriv.accounting import events as ev
 from fedpriv.accounting.accountant import epsilon
 from fedpriv.mechanisms.distributed import rounded_norm
-from fedpriv.mechanisms.noise.correlated import Correlated
+from fedpriv.mechanisms.noise.correlated import CorrelatedNoise
 from fedpriv.mechanisms.noise.distributions import DiscreteGaussianNoise, Shares, SkellamNoise
+from fedpriv.mechanisms.noise.server_noise import ParticipationPattern
 from fedpriv.planning.hidden_state import last_iterate_epsilon
 from tests.support import planned
 
@@ -94,8 +95,12 @@ def test_laplace(name):
 def test_buffered_linear_toeplitz_noise(name):
     case = CASES[name]
     shape = case["steps"], case["min_separation_index_gap"], case["max_participations"]
-    noise = Correlated(
-        case["noise_multiplier"], np.array(case["buf_decay"]), np.array(case["output_scale"]), *shape
+    noise = CorrelatedNoise(
+        case["noise_multiplier"],
+        np.array(case["buf_decay"]),
+        np.array(case["output_scale"]),
+        shape[0],
+        ParticipationPattern(*shape[1:]),
     )
     rounds = [noise.planned(number, {}) for number in range(1, case["steps"] + 1)]
     assert_matches(epsilon(rounds, case["delta"], "pld"), case)

@@ -49,8 +49,11 @@ def test_a_clients_noise_is_fresh_every_round(tmp_path, monkeypatch, mode):
     weights, state = plan.layout.read(run.workload.model).numpy(), plan.mechanism.initial_state()
 
     def correlation():
-        replies = [step.handle(Request(n, "train", np.array([0]), {}, weights, state), {}) for n in (1, 2)]
-        sent = [reply.answer.total.astype(f"i{plan.placement.bits // 8}") for reply in replies]
+        replies = [
+            step.handle(Request(n, "train", np.array([0]), {}, {"weights": weights}, state), {})
+            for n in (1, 2)
+        ]
+        sent = [reply.answer.total.astype(f"i{plan.trust_model.bits // 8}") for reply in replies]
         return np.corrcoef(*sent)[0, 1]
 
     assert abs(correlation()) < 0.1

@@ -121,13 +121,24 @@ def test_without_ray_the_default_runs_in_process_and_asking_for_ray_says_so(monk
         ("--noise-multiplier 3 --sampler fixed", ["sampler=fixed"]),
         ("--epsilon 4 --privacy local", ["privacy=local"]),
         ("--noise-multiplier 9 --privacy local --sampler poisson", ["privacy=local", "sampler=poisson"]),
+        ("--epsilon 4 --noise blt", ["noise=blt"]),
+        ("--epsilon 2 --noise laplace clip=fixed", ["noise=laplace", "clip=fixed", "privacy.epsilon=2"]),
+        ("--epsilon 4 --privacy distributed --dimension 330", ["privacy=distributed"]),
+        (
+            "--epsilon 4 --privacy distributed --dimension 330 --noise discrete_gaussian",
+            ["privacy=distributed", "noise=discrete_gaussian"],
+        ),
+        (
+            "--epsilon 4 --privacy local_dpsgd --client-size 20 train.batch_size=5",
+            ["privacy=local_dpsgd", "train.batch_size=5"],
+        ),
     ],
 )
 def test_account_gives_the_most_that_the_same_run_can_spend(tmp_path, capsys, flags, overrides):
     assert main(["account", "--population", "200", "--rounds", "5", "--json", *flags.split()]) == 0
     answer = json.loads(capsys.readouterr().out)
     given = [f"privacy.noise_multiplier={answer['noise_multiplier']}", "privacy.epsilon=null"] * (
-        "--noise" in flags
+        "--noise-multiplier" in flags
     )
     plan = planned(tmp_path, *overrides, *given).plan
     assert answer["noise_multiplier"] == plan.settings.privacy.noise_multiplier

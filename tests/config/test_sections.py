@@ -10,7 +10,7 @@ from fedpriv.core.components import parse
 from fedpriv.core.defaults import defaults_of
 from fedpriv.core.errors import InputError
 from fedpriv.deploy.device.policy import Policy
-from fedpriv.pate.options import PateSettings
+from fedpriv.planning.pate_settings import PateSettings
 
 
 @pytest.mark.parametrize(

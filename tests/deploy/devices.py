@@ -35,8 +35,8 @@ def _settings(overrides):
     return with_public_seed(planning.for_population(values, len(NAMES)))
 
 
-def planned(folder, *overrides):
-    settings = _settings(overrides)
+def planned(folder, *overrides, phases=None):
+    settings = _settings(overrides).changed({"phases": phases} if phases else {})
     return planning.run_on_devices(
         settings, planning.server_workload(settings), Destination(Path(folder)), NAMES, 20
     )
@@ -45,7 +45,7 @@ def planned(folder, *overrides):
 @functools.cache
 def _briefing(overrides):
     run = planned("unused", *overrides)
-    return records.briefing(run.plan, run.workload.data)
+    return records.run_configuration(run.plan, run.workload.data)
 
 
 def briefing(*overrides, **forged):
@@ -66,10 +66,16 @@ def device(folder, *, number=0, own=(), read=None, **policy):
     return Device(Path(folder), Policy(**policy), installed)
 
 
-def request(number=1, stage="train", weights=0.0, personal=b"", dimension=330):
+def request(number=1, stage="train", weights=0.0, personal=b"", dimension=330, phase=0):
     state = {"clip_norm": np.array(0.2)}
     return Request(
-        number, stage, np.array([0]), {0: personal}, np.full(dimension, weights, np.float32), state
+        number,
+        stage,
+        np.array([0]),
+        {0: personal},
+        {"weights": np.full(dimension, weights, np.float32)},
+        state,
+        phase,
     )
 
 

@@ -13,6 +13,7 @@ from fedpriv.deploy.device import ledger as device_ledger
 from fedpriv.deploy.device.admission import Installed
 from fedpriv.deploy.device.budget import Cost
 from fedpriv.deploy.device.session import Device
+from fedpriv.planning.settings import SHARED
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.secagg import protocol
 from tests.deploy.devices import LOCAL, briefing, composed, costs, device, request
@@ -97,7 +98,7 @@ def test_a_claim_of_amplification_earns_nothing(tmp_path):
         (LOCAL, {"privacy__noise_multiplier": 0.05}, {}, "budget"),
         (LOCAL, {"clip": {"name": "none", "norm": None}}, {}, "invalid"),
         (LOCAL, {"model": {"name": "custom", "_target_": "this.s"}}, {}, "model"),
-        (LOCAL, {"model": {"name": "linear", "_target_": "this.s"}}, {}, "invalid"),
+        (LOCAL, {"model": {"name": "linear", "_target_": "this.s"}}, {}, "model"),
         (LOCAL, {"model": {"name": "pretrained", "backbone": "a/b", "digest": "0"}}, {}, "model"),
         (LOCAL, {"model": {"name": "checkpoint", "path": "weights", "_target_": "this.s"}}, {}, "model"),
         (LOCAL, {"loss": "this.s"}, {}, "model"),
@@ -106,6 +107,7 @@ def test_a_claim_of_amplification_earns_nothing(tmp_path):
         (LOCAL, {"task__outputs": -1}, {}, "invalid"),
         (LOCAL, {"train__epochs": 10**9}, {}, "size"),
         (LOCAL, {"source": "table"}, {}, "data"),
+        (LOCAL, {"phases": [{"name": "a", "query": {"name": "this.s"}}]}, {}, "invalid"),
         (LOCAL, {"settings": []}, {}, "invalid"),
     ],
 )
@@ -114,12 +116,16 @@ def test_a_briefing_outside_the_policy_is_declined(tmp_path, settings, forged, p
     assert not costs(tmp_path) and "this" not in sys.modules
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{", "[" * 10**5, " " * (terms.MOST_BRIEFING_BYTES + 1)], ids=len)
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{", "[" * 10**5, " " * (terms.MOST_CONFIGURATION_BYTES + 1)], ids=len
+)
 def test_a_malformed_briefing_is_declined(tmp_path, text):
     assert declined(device(tmp_path), text) in ("invalid", "size")
 
 
-@pytest.mark.parametrize("asked", [request(dimension=1), request(-1), request(99), request(stage="masked")])
+@pytest.mark.parametrize(
+    "asked", [request(dimension=1), request(-1), request(99), request(stage="masked"), request(phase=1)]
+)
 def test_a_malformed_request_is_declined(tmp_path, asked):
     assert declined(device(tmp_path), briefing(*LOCAL), asked) == "invalid"
 
@@ -130,10 +136,10 @@ def test_the_server_s_metrics_paths_and_hardware_are_ignored(tmp_path):
 
 
 def test_every_setting_is_the_server_s_or_the_device_s():
-    """A new top-level key that changes a client's step must be listed in `FROM_SERVER`."""
+    """A new top-level key that changes a client's step must be listed in `SHARED`."""
     own = {"data", "partition", "model", "loss", "metrics", "device", "seed", "runtime", "output", "resume"}
     own |= {"tensorboard", "public", "faults", "eval", "hidden_state"}
-    assert set(composed(())) == own | set(terms.FROM_SERVER)
+    assert set(composed(())) == own | set(SHARED)
 
 
 def test_the_owner_s_own_model_is_trained_with_the_owner_s_arguments(tmp_path):
@@ -160,7 +166,7 @@ class Round:
 
     def __init__(self, folder, cohort=3, **policy):
         self.folder, self.policy, self.brief = folder, policy, briefing()
-        plan = device(folder).step(self.brief).terms.plan
+        plan = device(folder).step(self.brief).admitted.job.phase(0, None)
         self.server = protocol.Server(
             list(range(cohort)),
             graph=protocol.derive_graph(cohort, 0.34, 0.05),
@@ -172,7 +178,7 @@ class Round:
 
     def ask(self, client, message, brief=None, weights=0.0):
         base = request(1, self.server.stage, weights)
-        asked = type(base)(1, base.stage, np.array([client]), {client: message}, base.weights, base.state)
+        asked = type(base)(1, base.stage, np.array([client]), {client: message}, base.broadcast, base.state)
         one = device(self.folder / str(client), **self.policy)
         return one.step(brief or self.brief).handle(asked).answer.personal.get(client)
 

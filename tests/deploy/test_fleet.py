@@ -11,9 +11,13 @@ from fedpriv.deploy.server import jobs, planning
 from fedpriv.deploy.server import runner as conduct
 from fedpriv.deploy.server.federation import Federation, Member
 from fedpriv.deploy.server.fleet import Fleet
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.run import Run
 from fedpriv.runtimes.flower import records
 from fedpriv.runtimes.flower.ray_grid import server_identity
 from tests.deploy.devices import LOCAL, NAMES, Wires, costs, device, planned
+from tests.queries import own
+from tests.support import assert_same_model, finish, ledger_table
 
 
 def wired(folder, **policy):
@@ -23,9 +27,12 @@ def wired(folder, **policy):
 def play(run, wires, between=lambda number: None):
     members = [Member(name, name) for name in NAMES]
     with server_identity(), run:
-        fleet = Fleet(wires, run, members, wires.nodes, jobs.Timeouts(1, 0))
-        while metrics := run.step(fleet):
-            between(metrics["round"])
+        while True:
+            fleet = Fleet(wires, run, members, wires.nodes, jobs.Timeouts(1, 0))
+            while metrics := run.step(fleet):
+                between(metrics["round"])
+            if not run.next_phase():
+                break
     return run.summary
 
 
@@ -38,8 +45,8 @@ def test_each_mode_runs_and_both_ledgers_agree(tmp_path, mode):
     unit = "record" if mode == "local_dpsgd" else "user"
     summary = play(planned(tmp_path / "run", f"privacy={mode}"), wired(tmp_path, unit=unit))
     assert (summary["status"], summary["abandoned_rounds"], sent(tmp_path)) == ("completed", 0, [3, 3, 3])
-    own = budget.epsilon(Policy(unit=unit), costs(tmp_path / "a"))
-    assert own == pytest.approx(summary["guarantees"][0]["epsilon"]) and 3.9 < own <= 4
+    spent = budget.epsilon(Policy(unit=unit), costs(tmp_path / "a"))
+    assert spent == pytest.approx(summary["guarantees"][0]["epsilon"]) and 3.9 < spent <= 4
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ def test_only_vectors_events_and_codes_reach_the_server(tmp_path):
 
 def test_a_briefing_holds_no_secret_seed_or_path(tmp_path):
     run = planned(tmp_path / "run", "seed=987654321")
-    text = records.briefing(run.plan, run.workload.data)
+    text = records.run_configuration(run.plan, run.workload.data)
     assert "987654321" not in text and str(tmp_path) not in text
     assert records.without_paths({"name": "x", "path": "a", "backbone": "b"}) == {"name": "x"}
 
@@ -156,3 +163,35 @@ def test_a_server_with_only_a_schema_can_plan(tmp_path):
     )
     data = planning.server_workload(planning.for_population(values, 3)).data
     assert (data.held_out, data.schema, data.task.outputs) == (None, schema, 2)
+
+
+@pytest.mark.parametrize("mode", ["central", "distributed", "local", "local_dpsgd"])
+def test_a_device_pays_for_every_phase_what_the_server_says(tmp_path, mode):
+    unit = "record" if mode == "local_dpsgd" else "user"
+    summary = play(
+        planned(tmp_path / "run", f"privacy={mode}", phases=own.TWO_PHASES), wired(tmp_path, unit=unit)
+    )
+    assert (summary["status"], sent(tmp_path)) == ("completed", [5, 5, 5])
+    assert budget.epsilon(Policy(unit=unit), costs(tmp_path / "a")) == pytest.approx(
+        summary["guarantees"][0]["epsilon"]
+    )
+
+
+def test_a_device_that_could_not_afford_a_later_phase_spends_nothing_on_the_first(tmp_path):
+    run = planned(tmp_path / "run", "privacy=local", "rounds=1", phases=own.TWO_PHASES)
+    with pytest.raises(RunError, match="3 declined, as its lifetime privacy budget"):
+        play(run, wired(tmp_path, epsilon=3.0))
+    assert sent(tmp_path) == [0, 0, 0]
+
+
+def test_a_query_s_state_lives_on_the_device_through_restarts(tmp_path):
+    run, wires = planned(tmp_path / "run", "seed=1", "clip=fixed", phases=own.REMEMBERING), wired(tmp_path)
+    play(run, wires, lambda number: setattr(wires, "apps", wired(tmp_path).apps))
+    assert ledger_table(run.folder.path, "client_state") == []
+    assert not any("simulation" in reply.content for reply in wires.seen)
+    simulated = finish(
+        Run.from_values(
+            run.plan.settings.values | {"runtime": {"name": "inprocess"}}, Destination(tmp_path / "s")
+        )
+    )
+    assert_same_model(run.folder.path, simulated.folder.path)

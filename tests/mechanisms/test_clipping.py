@@ -73,10 +73,10 @@ def test_the_largest_cohort_at_the_bound_does_not_wrap(sign, bits):
     plan = plan_of("clip=fixed", f"secagg.bits={bits}", shapes=((3,),))
     rows = torch.tensor([[sign * 1e9, 0, 0]]).expand(1000, 3)
     total, _ = total_of(plan, rows, plan.mechanism.initial_state(), streams_of(plan))
-    wire = plan.mechanism.placement.wire
+    encoding = plan.mechanism.trust_model.encoding
     one, _ = total_of(plan, rows[:1], plan.mechanism.initial_state(), streams_of(plan))
-    assert signed(total, wire.bits).tolist() == (1000 * signed(one, wire.bits)).tolist()
-    assert wire.read(total)[0] == pytest.approx(sign * 1000, rel=0.04)
+    assert signed(total, encoding.bits).tolist() == (1000 * signed(one, encoding.bits)).tolist()
+    assert encoding.read(total)[0] == pytest.approx(sign * 1000, rel=0.04)
 
 
 def test_too_few_bits_are_refused_in_advance():

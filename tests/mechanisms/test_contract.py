@@ -1,6 +1,7 @@
 """The contract of every mechanism: under worst-case updates, the measured sensitivity and noise are those
 of the event that it emits. The combinations come from conf/, so a new part is covered once it is listed."""
 
+import dataclasses
 import itertools
 import math
 
@@ -14,7 +15,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import DenseUpdates
 from fedpriv.data.base import ArrayClients
-from fedpriv.federation.client import ClientJob, ClientStep
+from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
 from fedpriv.mechanisms import bounded
 from fedpriv.mechanisms import clipping as clippers
@@ -85,13 +86,13 @@ def observed(plan, update, seed=0, exact=False):
     """What the observer sees when one client has this update, and the event emitted. Only the noise of the
     clients that the guarantee counts on is included, and with `exact` not the server's."""
     mechanism = plan.mechanism
-    rows = torch.zeros(getattr(mechanism.placement, "honest", 1), LAYOUT.dimension)
+    rows = torch.zeros(getattr(mechanism.trust_model, "honest", 1), LAYOUT.dimension)
     rows[0] = update
     streams = streams_of(plan, seed=seed)
     total, emitted = total_of(plan, rows, mechanism.initial_state(), streams)
     seen, _, event = mechanism.noisy_sum(total, mechanism.initial_state(), 1, streams)
     (event,) = (emitted | {event}) - {None}
-    return mechanism.placement.read(total, streams) if exact else seen, event
+    return mechanism.trust_model.read(total, streams) if exact else seen, event
 
 
 def claimed_multiplier(event):
@@ -109,11 +110,11 @@ def claimed_multiplier(event):
 
 def measured_sensitivity(plan):
     """The same seed gives the same noise, so a difference is the signal alone."""
-    if plan.settings.name("codec") == "quantised" and plan.placement.client_event:
+    if plan.settings.name("codec") == "quantised" and plan.trust_model.client_event:
         # Rounding after a client's noise is post-processing, which test_quantised.py checks.
         plan = accepted(plan.settings.values | {"codec": part("codec", "none")})
     # A selection shows other coordinates of each sum, so the sums are compared before it.
-    limit = getattr(plan.placement.process, "limit", None)
+    limit = getattr(plan.trust_model.server_noise, "limit", None)
     updates = hostile_updates(plan)
     replaced = plan.accounts[0].adjacency == "replace_one"
     seen, neighbours = (
@@ -123,14 +124,14 @@ def measured_sensitivity(plan):
     moves = [one - other for one in seen for other in neighbours]
     assert not limit or max(np.abs(move[: LAYOUT.dimension]).max() for move in moves) <= limit
     sensitivity = max(np.linalg.norm(move, plan.norm_order) for move in moves)
-    bound = getattr(getattr(plan.placement, "shares", None), "l2_sensitivity", None)
-    assert sensitivity <= (bound / plan.placement.scale if bound else 2 if replaced else 1)
+    bound = getattr(getattr(plan.trust_model, "shares", None), "l2_sensitivity", None)
+    assert sensitivity <= (bound / plan.trust_model.scale if bound else 2 if replaced else 1)
     return sensitivity
 
 
 def check_contract(plan):
     nothing, event = observed(plan, 0.0)
-    assert event == (plan.placement.client_event or plan.placement.process.planned(1, {}))
+    assert event == (plan.trust_model.client_event or plan.trust_model.server_noise.planned(1, {}))
     selects = isinstance(event, ev.Together)
     more = range(1, math.ceil(8000 * (1 + selects) / len(nothing)))
     draws = np.concatenate([nothing, *(observed(plan, 0.0, seed)[0] for seed in more)])
@@ -213,12 +214,10 @@ def test_dp_sgd_keeps_its_contract(tmp_path, engine, mode):
         clients = ArrayClients.from_owners(
             x[:records], np.zeros(records, np.int64), np.zeros(records, np.int64), 1
         )
-        job = ClientJob(
-            plan, load.model, load.loss, clients, load.example, SecretStream.create(0), load.device
-        )
+        job = dataclasses.replace(run.client_job(), clients=clients, secret=SecretStream.create(0))
         weights = plan.layout.read(load.model).numpy()
         reply = ClientStep(job).handle(
-            Request(1, "train", np.array([0]), {}, weights, plan.mechanism.initial_state()), {}
+            Request(1, "train", np.array([0]), {}, {"weights": weights}, plan.mechanism.initial_state()), {}
         )
         assert reply.events == {"record": ev.Repeated(1, ev.PoissonSampled(1.0, ev.Gaussian(1.0)))}
         return reply.answer.total

@@ -8,13 +8,14 @@ from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
 from fedpriv.federation.checkpoint import Checkpoint
-from fedpriv.mechanisms.noise.correlated import Correlated, coefficients, inverse_coefficients, optimised
+from fedpriv.mechanisms.noise.correlated import CorrelatedNoise, coefficients, inverse_coefficients, optimised
+from fedpriv.mechanisms.noise.server_noise import ParticipationPattern
 from fedpriv.runtimes.inprocess import InProcessTransport
 from tests.mechanisms.plans import plan_of
 from tests.support import planned
 
 DECAY, SCALE, ROUNDS, GAP, TURNS = np.array([0.95, 0.4]), np.array([0.1, 0.3]), 9, 3, 3
-NOISE = Correlated(2.0, DECAY, SCALE, ROUNDS, GAP, TURNS)
+NOISE = CorrelatedNoise(2.0, DECAY, SCALE, ROUNDS, ParticipationPattern(GAP, TURNS))
 MATRIX = np.tril(linalg.toeplitz(coefficients(DECAY, SCALE, ROUNDS)))
 
 
@@ -44,23 +45,23 @@ def test_an_abandoned_round_keeps_its_place():
 
 def test_no_allowed_pattern_of_turns_costs_more_than_is_charged():
     patterns = [
-        turns
+        participations
         for count in range(1, TURNS + 1)
-        for turns in itertools.combinations(range(ROUNDS), count)
-        if (np.diff(turns) >= GAP).all()
+        for participations in itertools.combinations(range(ROUNDS), count)
+        if (np.diff(participations) >= GAP).all()
     ]
     for last in (4, ROUNDS):
-        worst = max(np.linalg.norm(MATRIX[:last, turns].sum(1)) for turns in patterns)
+        worst = max(np.linalg.norm(MATRIX[:last, participations].sum(1)) for participations in patterns)
         charged = sum(NOISE.planned(number, {}).noise_multiplier ** -2 for number in range(1, last + 1))
         assert charged == pytest.approx((worst / 2.0) ** 2)
-    for turns in patterns:
-        assert (np.linalg.norm(MATRIX[:, turns].sum(1)) / 2.0) ** 2 <= len(
-            turns
-        ) / NOISE.turn.noise_multiplier**2 + 1e-12
+    for participations in patterns:
+        assert (np.linalg.norm(MATRIX[:, participations].sum(1)) / 2.0) ** 2 <= len(
+            participations
+        ) / NOISE.participation.noise_multiplier**2 + 1e-12
 
 
 def test_optimised_noise_piles_up_less_than_fresh_noise_of_the_same_cost():
-    noise = Correlated(1.0, *optimised(3, 100, 10, 10), 100, 10, 10)
+    noise = CorrelatedNoise(1.0, *optimised(3, 100, 10, 10), 100, ParticipationPattern(10, 10))
     assert noise.drift / noise.first(100, lambda event: event).noise_multiplier < 0.6 * np.sqrt(10) * np.sqrt(
         100
     )

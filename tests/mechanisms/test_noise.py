@@ -53,7 +53,7 @@ def test_a_cohort_that_agrees_on_one_coordinate_is_recovered_from_16_bits(noise)
     rows = torch.zeros(100, plan.layout.dimension)
     rows[:, 7] = 5
     estimate = release_of(plan, rows).estimate
-    assert plan.mechanism.placement.bits == 16
+    assert plan.mechanism.trust_model.bits == 16
     assert float(estimate[7]) == pytest.approx(1, abs=0.05)
     assert float(estimate[8:].std()) == pytest.approx((100 / 85) ** 0.5 / 100, rel=0.05)
 
@@ -75,7 +75,7 @@ def test_distributed_dp_refuses_what_it_cannot_analyse(override, remedy):
 
 
 def test_a_small_cohort_still_allows_for_a_client_who_knows_its_own_share():
-    assert plan_of("privacy=distributed", "secagg.collusion=0", population=3).placement.honest == 2
+    assert plan_of("privacy=distributed", "secagg.collusion=0", population=3).trust_model.honest == 2
     with pytest.raises(InputError, match="no honest client"):
         plan_of("privacy=distributed", population=1)
 

@@ -5,7 +5,7 @@ import torch
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms.samplers import Roster
+from fedpriv.mechanisms.samplers import ParticipationHistory
 from tests.mechanisms.plans import plan_of, streams_of, total_of
 from tests.support import simulate
 
@@ -17,7 +17,7 @@ def moved(plan, client, size=60):
     influence = plan.influence(np.array([client]), np.array([size]))
     rows = torch.full((1, plan.layout.dimension), 1e3)
     total, _ = total_of(plan, rows, plan.mechanism.initial_state(), streams_of(plan), influence)
-    return np.linalg.norm(plan.placement.read(total, streams_of(plan)))
+    return np.linalg.norm(plan.trust_model.read(total, streams_of(plan)))
 
 
 @pytest.mark.parametrize("by", ["rate", "clip"])
@@ -27,14 +27,15 @@ def test_each_tier_spends_its_own_budget_as_measured(tmp_path, by):
     assert [g["tier"] for g in guarantees] == [1, 0]
     assert np.bincount(plan.membership).tolist() == [50, 150]
     draws = [
-        plan.sampler.draw(1, plan.schedule, Roster(200, None), SecretStream.create(s)) for s in range(4000)
+        plan.sampler.draw(1, plan.schedule, ParticipationHistory(200, None), SecretStream.create(s))
+        for s in range(4000)
     ]
-    turns = np.bincount(np.concatenate(draws), minlength=200) / 4000
-    assert turns.sum() == pytest.approx(plan.schedule.expected_cohort, rel=0.04)
+    participations = np.bincount(np.concatenate(draws), minlength=200) / 4000
+    assert participations.sum() == pytest.approx(plan.schedule.expected_cohort, rel=0.04)
     for guarantee, budget in zip(guarantees, (10, 1), strict=True):
         members = np.flatnonzero(plan.membership == guarantee["tier"])
         noise = dp.GaussianDpEvent(float(run.summary["noise_multiplier"] / moved(plan, members[0])))
-        event = dp.PoissonSampledDpEvent(float(turns[members].mean()), noise)
+        event = dp.PoissonSampledDpEvent(float(participations[members].mean()), noise)
         assert 0.99 * budget < guarantee["epsilon"] <= budget
         assert dp.rdp.RdpAccountant().compose(event, 10).get_epsilon(1e-5) == pytest.approx(budget, rel=0.04)
 

@@ -92,7 +92,7 @@ def test_local_dp_charges_the_client_who_took_part_most(tmp_path):
 
 def test_distributed_dp_counts_only_the_honest_survivors_and_no_amplification(tmp_path):
     run = simulate(tmp_path, "privacy=distributed", "cohort=100", "rounds=6")
-    shares = run.plan.mechanism.placement.shares
+    shares = run.plan.mechanism.trust_model.shares
     assert terms(run) == [("user", "server", "zero_out"), ("user", "others", "zero_out")]
     gaussian = by_dp_accounting(dp.GaussianDpEvent(shares.std * 85**0.5 / shares.l2_sensitivity), 3)
     assert gaussian <= printed(run) <= min(gaussian * 1.01, 4)

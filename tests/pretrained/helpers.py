@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedpriv.data.base import ArrayClients
-from fedpriv.deploy.device.admission import Installed, vetted
+from fedpriv.deploy.device.admission import Installed, admit
 from fedpriv.deploy.device.policy import Policy
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
@@ -46,7 +46,7 @@ def on_a_device(run, *owners_keys):
     own = values(base=owners_keys)
     installed = Installed(own, Settings(own).data.read)
     policy = Policy(unit=run.plan.settings.privacy.unit, min_cohort=1)
-    terms = vetted(briefing(run.plan, run.workload.data), policy, installed)
+    terms = admit(briefing(run.plan, run.workload.data), policy, installed)
     return terms, installed.read(terms.schema)
 
 
@@ -61,5 +61,7 @@ def simulated_and_device_updates(run, *owners_keys):
     jitter = torch.randn(run.plan.layout.dimension, generator=torch.Generator().manual_seed(0))
     weights = run.plan.layout.read(job.model) + 0.05 * jitter
     state = run.plan.mechanism.initial_state()
-    request = Request(1, run.plan.summation.training_stage, np.arange(1), {}, weights.numpy(), state)
+    request = Request(
+        1, run.plan.summation.vector_stage, np.arange(1), {}, {"weights": weights.numpy()}, state
+    )
     return [ClientStep(each).handle(request, {}).answer.total for each in (job, device)]

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from fedpriv.accounting.ledger import Ledger
+from fedpriv.cli import main
 from fedpriv.core.errors import RunError
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.ray.session import ray_session
-from tests.support import charges, finish, planned, simulate, survivors
+from tests.support import assert_same_model, charges, finish, planned, simulate, survivors
 
 SEEDED = ("seed=5", "client=40", "cohort=12", "rounds=3", "faults.dropout=0.1")
 
@@ -52,6 +53,14 @@ def test_one_seed_gives_the_same_ledger_and_model(tmp_path, overrides, runtimes)
         there = simulate(tmp_path / str(index), *SEEDED, *overrides, *runtime)
         assert record(there) == record(here)
         torch.testing.assert_close(there.weights, here.weights, rtol=1e-3, atol=2e-5)
+
+
+def test_pate_s_vote_is_the_same_on_every_runtime(tmp_path):
+    settings = ["pate", "data=synthetic", "data.test_examples=50", "client=60", "pate.teachers=20", "seed=5"]
+    for name in ("inprocess", "ray", "flower"):
+        assert main([*settings, "pate.answers=40", f"runtime={name}", f"output={tmp_path / name}"]) == 0
+        assert charges(tmp_path / name) == charges(tmp_path / "inprocess")
+        assert_same_model(tmp_path / name, tmp_path / "inprocess")
 
 
 def test_a_dead_workers_clients_are_trained_again(tmp_path):

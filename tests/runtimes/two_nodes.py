@@ -24,7 +24,7 @@ pools = []
 
 def describe(worker):
     """Where a worker runs, and in which mapping of its memory the examples that it trains on lie."""
-    address = worker._handler._step.trainer._local._x._whole.data_ptr()
+    address = worker._handler._step.query.trainer._local._x._whole.data_ptr()
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, stop = (int(end, 16) for end in line.split()[0].split("-"))
         if start <= address < stop:

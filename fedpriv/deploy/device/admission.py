@@ -1,11 +1,13 @@
-"""Reads the server's briefing as hostile, and rebuilds the plan from it and from what the owner installed."""
+"""A device's admission check.
+
+It treats the server's run configuration as hostile, and plans every phase again by what the owner installed.
+"""
 
 import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,43 +15,33 @@ import torch
 from torch import nn
 
 from fedpriv.accounting.events import Together
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.components import parse
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
+from fedpriv.deploy.blank import blank_example
 from fedpriv.deploy.device.budget import Cost
-from fedpriv.deploy.device.own_data import blank_example
 from fedpriv.deploy.device.policy import Policy
-from fedpriv.models import MODELS
+from fedpriv.models import model_class
 from fedpriv.models.base import Loss
+from fedpriv.planning.job import Job, make_job
 from fedpriv.planning.plan import Plan
-from fedpriv.planning.planner import make_plan
-from fedpriv.planning.settings import Settings
+from fedpriv.planning.settings import SHARED, Settings
 from fedpriv.runs.workload import Workload, load_workload
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.runtimes.flower.records import without_paths
-from fedpriv.secagg.base import Summation
-from fedpriv.secagg.masked_sum import MaskedSum
 
-MOST_BRIEFING_BYTES = 1 << 24
+MOST_CONFIGURATION_BYTES = 1 << 24
 MOST_CLIENTS = 1_000_000
 MOST_ROUNDS = 100_000
 MOST_EPOCHS = 100
 MOST_STEPS = 100_000
 MOST_INPUT_VALUES = 1 << 22
-_SELF_CONTAINED = (
-    *("auto", "linear", "mlp", "cnn", "resnet", "vit"),
-    *("transformer", "lstm", "bag", "recommender"),
-)
-"""The models that a server may ask for: they import, read and download nothing. The owner names any other."""
+
 _PINNED = ("digest", "pixel_mean", "pixel_std")
 """All that a server may fill in of a model that the owner has named."""
-FROM_SERVER = (
-    *("client", "cohort", "rounds", "public_seed", "convert_batchnorm", "privacy", "dpsgd", "sampler"),
-    *("codec", "clip", "noise", "secagg", "train", "server", "spending", "tiers", "weight_cap"),
-)
-"""Every other setting is the device's own."""
 
 
 @dataclass(frozen=True)
@@ -69,46 +61,35 @@ class Installed:
 
 
 @dataclass(frozen=True)
-class _OwnersPlan(Plan):
-    policy: Policy = field(default_factory=Policy)
-
-    @cached_property
-    def summation(self) -> Summation:
-        """The protocol then holds the server to the owner's minimum, in every stage."""
-        planned = Plan(self.settings, self.layout).summation
-        if not isinstance(planned, MaskedSum):
-            return planned
-        fewest = max(planned.policy.min_survivors, self.policy.min_cohort)
-        stricter = dataclasses.replace(planned.policy, min_cohort=fewest, min_survivors=fewest)
-        return dataclasses.replace(planned, policy=stricter)
-
-
-@dataclass(frozen=True)
-class Terms:
+class AdmittedRun:
     """A run that the policy accepts, if the budget allows."""
 
-    plan: Plan
+    job: Job
     workloads: tuple[Workload, ...]
     """Around blank examples. A model with frozen first layers has a second, for examples that are its features."""
     schema: dict[str, Any] | None
-    cost: Cost
-    """Of each update."""
+    costs: tuple[Cost, ...]
+    """Of one reply, in each phase."""
 
 
-def vetted(brief: str, policy: Policy, installed: Installed) -> Terms:
+def admit(configuration: str, policy: Policy, installed: Installed) -> AdmittedRun:
     """Raises `Declined`. Nothing here looks at the device's data."""
-    _insist(len(brief) <= MOST_BRIEFING_BYTES, "size", "the briefing")
+    _insist(len(configuration) <= MOST_CONFIGURATION_BYTES, "size", "the briefing")
     try:
-        given = json.loads(brief)
+        given = json.loads(configuration)
         task = parse(TaskSpec, given["task"], "task")
         _insist(installed.source in (None, given["source"]), "data", f"it has data={installed.source}")
         settings = _settings(given["settings"], installed)
         _check_policy(settings, policy)
         workloads = _workloads(settings, task, policy, installed)
         layout, population = Layout.of(workloads[0].model), settings.top.client or 0
-        plan = _OwnersPlan(make_plan(settings, layout, population, population).settings, layout, policy)
-        _insist(not plan.dpsgd or plan.dpsgd.steps <= MOST_STEPS, "size", "dpsgd.steps")
-        cost = _cost(plan)
+        job = make_job(settings, layout, task, population, population)
+        # The protocol then holds the server to the owner's minimum, in every stage.
+        plans = tuple(dataclasses.replace(plan, min_masked=policy.min_cohort) for plan in job.plans)
+        for plan in plans:
+            _insist(plan.schedule.rounds <= MOST_ROUNDS, "size", "rounds")
+            _insist(not plan.dpsgd or plan.dpsgd.steps <= MOST_STEPS, "size", "dpsgd.steps")
+        costs = tuple(map(_cost, plans))
     except (
         ValueError,
         TypeError,
@@ -119,10 +100,9 @@ def vetted(brief: str, policy: Policy, installed: Installed) -> Terms:
         AssertionError,
     ) as error:
         raise Declined("invalid", repr(str(error)[:300])) from None
-    _insist(
-        policy.epsilon is None or cost.event(policy.unit) is not None, "unit", f"policy.unit={policy.unit}"
-    )
-    return Terms(plan, workloads, given["schema"], cost)
+    covered = all(cost.event(policy.unit) is not None for cost in costs)
+    _insist(policy.epsilon is None or covered, "unit", f"policy.unit={policy.unit}")
+    return AdmittedRun(dataclasses.replace(job, plans=plans), workloads, given["schema"], costs)
 
 
 def _insist(holds: bool, code: str, detail: str) -> None:
@@ -132,7 +112,7 @@ def _insist(holds: bool, code: str, detail: str) -> None:
 
 def _settings(proposed: Mapping[str, Any], installed: Installed) -> Settings:
     own = installed.settings
-    values = {**own, **{key: proposed[key] for key in FROM_SERVER}}
+    values = {**own, **{key: proposed[key] for key in SHARED}, "phases": proposed.get("phases")}
     if installed.model is None:
         _insist(proposed["loss"] in (None, own["loss"]), "model", "loss")
         values["loss"] = proposed["loss"]
@@ -143,13 +123,13 @@ def _settings(proposed: Mapping[str, Any], installed: Installed) -> Settings:
     values["dpsgd"] = {**values["dpsgd"], **unclaimed}
     settings = Settings(values)
     if None in (settings.top.client, settings.top.cohort, settings.top.public_seed):
-        raise InputError("The briefing leaves settings to be chosen.")
+        raise InputError("The run configuration leaves settings to be chosen.")
     return settings
 
 
 def _model(proposed: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    if proposed["name"] in _SELF_CONTAINED:
-        MODELS.build(proposed)  # refuses `_target_`, as it does any key that is not the part's
+    """A server may ask for a model that imports, reads and downloads nothing. The owner names any other."""
+    if model_class(proposed).self_contained:
         return proposed
     pinned = {key: proposed.get(key) for key in _PINNED if own.get(key, "") is None}
     chosen = {**own, **pinned}
@@ -168,7 +148,7 @@ def _check_policy(settings: Settings, policy: Policy) -> None:
     )
     _insist((settings.top.client or 0) <= MOST_CLIENTS, "size", "client")
     minimum = f"policy.min_cohort={policy.min_cohort}"
-    if settings.name("secagg") == "protocol":
+    if secagg.masked:
         _insist((settings.top.cohort or 0) >= policy.min_cohort, "cohort", minimum)
         within = secagg.dropout is not None and secagg.dropout <= policy.max_dropout
         _insist(within, "tolerance", f"policy.max_dropout={policy.max_dropout}")
@@ -178,9 +158,13 @@ def _check_policy(settings: Settings, policy: Policy) -> None:
             f"policy.min_collusion={policy.min_collusion}",
         )
     else:
-        _insist(mode != "distributed", "invalid", "a share of the noise hides nothing without the protocol")
         _insist(
-            mode in ("local", "local_dpsgd") or policy.min_cohort == 1,
+            Capability.UNDIVIDED_NOISE in settings.privacy.provides,
+            "invalid",
+            "a share of the noise hides nothing without the protocol",
+        )
+        _insist(
+            Capability.LOCAL_NOISE in settings.privacy.provides or policy.min_cohort == 1,
             "cohort",
             f"{minimum}, and no protocol",
         )
@@ -193,7 +177,7 @@ def _workloads(
     _insist(min(sizes) > 0 and task.vocabulary >= 0, "invalid", "the task")
     logits = task.outputs * (math.prod(task.input_shape) if task.kind == "next_token" else 1)
     _insist(max(math.prod(task.input_shape), logits // 16) <= MOST_INPUT_VALUES, "size", "one example")
-    if installed.model is None and settings.name("model") in _SELF_CONTAINED:
+    if installed.model is None and model_class(settings.values["model"]).self_contained:
         with torch.device("meta"):  # counts the weights without making them
             weights = sum(weight.numel() for weight in settings.model.build(task).parameters())
         _insist(weights <= policy.max_weights, "size", f"{weights:,} weights, over policy.max_weights")

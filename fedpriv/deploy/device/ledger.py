@@ -1,12 +1,14 @@
 """A device's durable record. A reply's charge, the protocol's state and the reply are one transaction.
 
-Format 1 is an SQLite file (`PRAGMA user_version`), readable by its owner alone:
+Format 2 is an SQLite file (`PRAGMA user_version`), readable by its owner alone:
 
     charges   a row for each update ever sent: the request's digest, when, the run, round and mode, and its cost
     replies   the latest replies, by the digest of their request
-    memory    one row: the secure-aggregation state, and the digest of the briefing that it belongs to
+    memory    one row: the secure-aggregation state, and the digest of the run configuration that it belongs to
+    state     what a query keeps on this device, for the latest runs: before and after its last round
 
 Charges carry a CRC-32, since SQLite does not notice a changed byte inside a value. They are never removed.
+Format 1 has no `state`, and gains it when it is next written.
 """
 
 import contextlib
@@ -23,7 +25,8 @@ from fedpriv.core.files import atomic_path
 from fedpriv.deploy.device.budget import Cost
 
 FILE = "device.sqlite"
-FORMAT = 1
+FORMAT = 2
+KEPT_RUNS = 8
 KEPT_REPLIES = 8
 _TABLES = """
 CREATE TABLE charges (
@@ -33,6 +36,9 @@ CREATE TABLE charges (
 CREATE TABLE replies (number INTEGER PRIMARY KEY, request BLOB NOT NULL UNIQUE, body BLOB NOT NULL);
 CREATE TABLE memory (briefing BLOB NOT NULL, state BLOB NOT NULL);
 """
+_ADDED_IN_2 = (
+    "CREATE TABLE state (number INTEGER PRIMARY KEY, run TEXT UNIQUE, round INTEGER, before BLOB, after BLOB)"
+)
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,20 @@ class DeviceLedger:
     def was_charged(self, request: bytes) -> bool:
         return self._db.execute("SELECT 1 FROM charges WHERE request=?", (request,)).fetchone() is not None
 
-    def memory(self, briefing: bytes) -> bytes | None:
-        """Only under the briefing that left it, or a server could change a round's terms between its stages."""
-        row = self._db.execute("SELECT state FROM memory WHERE briefing=?", (briefing,)).fetchone()
+    def memory(self, configuration: bytes) -> bytes | None:
+        """Only under the run configuration that left it, or a server could change a round between its stages."""
+        row = self._db.execute("SELECT state FROM memory WHERE briefing=?", (configuration,)).fetchone()
         return row[0] if row else None
+
+    def query_state(self, run: str, number: int) -> bytes | None:
+        """As round `number` finds it. A round that is asked for again starts where it did the first time."""
+        query = "SELECT CASE round WHEN ? THEN before ELSE after END FROM state WHERE run=?"
+        return (self._db.execute(query, (number, run)).fetchone() or (None,))[0]
+
+    def keep_query_state(self, run: str, number: int, before: bytes | None, after: bytes) -> None:
+        self._db.execute("REPLACE INTO state VALUES (NULL, ?, ?, ?, ?)", (run, number, before, after))
+        latest = "SELECT number FROM state ORDER BY number DESC LIMIT ?"
+        self._db.execute(f"DELETE FROM state WHERE number NOT IN ({latest})", (KEPT_RUNS,))
 
     def charge(self, request: bytes, entry: Entry) -> None:
         cost = entry.cost.to_json()
@@ -86,12 +102,12 @@ class DeviceLedger:
         row = (request, int(time.time()), entry.run, entry.round, entry.mode, cost, crc)
         self._db.execute("INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
 
-    def keep(self, request: bytes, reply: bytes, briefing: bytes, state: bytes | None) -> None:
+    def keep(self, request: bytes, reply: bytes, configuration: bytes, state: bytes | None) -> None:
         number = self._db.execute("INSERT INTO replies VALUES (NULL, ?, ?)", (request, reply)).lastrowid or 0
         self._db.execute("DELETE FROM replies WHERE number <= ?", (number - KEPT_REPLIES,))
         self._db.execute("DELETE FROM memory")
         if state is not None:
-            self._db.execute("INSERT INTO memory VALUES (?, ?)", (briefing, state))
+            self._db.execute("INSERT INTO memory VALUES (?, ?)", (configuration, state))
 
 
 @contextlib.contextmanager
@@ -112,6 +128,9 @@ def open_ledger(folder: Path, *, writing: bool = False) -> Iterator[DeviceLedger
             )
             if version < 1:
                 raise sqlite3.DatabaseError("it is empty, or is not a device's ledger")
+            if writing and version == 1:
+                db.execute(_ADDED_IN_2)
+                db.execute("PRAGMA user_version=2")
             yield DeviceLedger(db)
             db.execute("COMMIT")
     except (sqlite3.Error, OSError) as error:
@@ -127,4 +146,4 @@ def _create(path: Path) -> None:
         atomic_path(path, private=True, durable=True, replace=False) as draft,
         contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as db,
     ):
-        db.executescript(f"PRAGMA page_size=1024; BEGIN; {_TABLES} PRAGMA user_version={FORMAT}; COMMIT;")
+        db.executescript(f"PRAGMA page_size=1024; BEGIN; {_TABLES} PRAGMA user_version=1; COMMIT;")

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ClientBlock, Examples
 
 PREPARED = "prepared"
-"""In place of a `data` source: a file of examples as a simulation prepared them, which the demo deals out."""
+"""In place of a `data` source: a file of examples as a simulation prepared them, which the demo hands out."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,6 @@ class OwnClient:
 
     def fingerprint(self) -> str:
         raise AssertionError("Nothing derived from a device's data is stored or sent.")
-
-
-def blank_example(task: TaskSpec) -> tuple[np.ndarray, np.ndarray]:
-    """A batch of the task's shapes. Checks made on it cannot depend on anyone's data."""
-    ids = task.vocabulary or task.kind == "next_token"
-    x = np.ones((2, *task.input_shape), np.int64 if ids else np.float32)
-    if task.kind == "regression":
-        return x, np.ones((2, task.outputs), np.float32)
-    return x, np.zeros(x.shape if task.kind == "next_token" else 2, np.int64)
 
 
 def read_own(source: dict[str, Any], schema: dict[str, Any] | None) -> Examples:

@@ -1,11 +1,11 @@
-"""The device has the last word: it vets each request, and charges its own ledger before it replies."""
+"""The device has the last word: it checks each request, and charges its own ledger before it replies."""
 
 import hashlib
 import json
 import logging
 from collections import Counter
 from collections.abc import MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,13 @@ from fedpriv.accounting import events
 from fedpriv.core.randomness import SecretStream
 from fedpriv.data.base import Examples
 from fedpriv.deploy.device import budget
-from fedpriv.deploy.device.admission import Installed, Terms, vetted
+from fedpriv.deploy.device.admission import AdmittedRun, Installed, admit
 from fedpriv.deploy.device.ledger import Entry, open_ledger
 from fedpriv.deploy.device.own_data import OwnClient
 from fedpriv.deploy.device.policy import Policy
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.mechanisms.noise.correlated import Correlated
+from fedpriv.federation.phase import Phase
 from fedpriv.runs.workload import Workload
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.runtimes.flower.records import OFFER
@@ -35,36 +35,39 @@ _log = logging.getLogger("fedpriv")
 class Device:
     def __init__(self, folder: Path, policy: Policy, installed: Installed) -> None:
         self.folder, self.policy, self.installed = folder, policy, installed
-        self._latest: Engagement | None = None
+        self._latest: Session | None = None
 
-    def step(self, brief: str) -> "Engagement":
-        """Raises `Declined` if the policy refuses this briefing."""
-        digest = hashlib.sha256(brief.encode(errors="replace")).digest()
-        if self._latest is None or self._latest.briefing != digest:
-            self._latest = Engagement(self, vetted(brief, self.policy, self.installed), digest)
+    def step(self, configuration: str) -> "Session":
+        """Raises `Declined` if the policy refuses this run configuration."""
+        digest = hashlib.sha256(configuration.encode(errors="replace")).digest()
+        if self._latest is None or self._latest.configuration_digest != digest:
+            self._latest = Session(self, admit(configuration, self.policy, self.installed), digest)
         return self._latest
 
 
 @dataclass
-class Engagement:
+class Session:
     """A device's part in one run."""
 
     device: Device
-    terms: Terms
-    briefing: bytes
+    admitted: AdmittedRun
+    configuration_digest: bytes
 
     def handle(self, request: Request, memory: MutableMapping[int, bytes] | None = None) -> Reply:
         """`memory` is not used: Flower saves it after the reply has gone, and loses it on a restart."""
-        plan, policy, client = self.terms.plan, self.device.policy, int(request.clients[0])
-        training, digest = self._checked(request), self._digest(request)
+        phase, policy, client = self._checked(request), self.device.policy, int(request.clients[0])
+        computes, digest = request.stage == phase.summation.vector_stage, self._digest(request)
+        run, costs = self._run(phase), self.admitted.costs
         with open_ledger(self.device.folder, writing=True) as ledger:
             if (before := ledger.reply_to(digest)) is not None:
                 return _unpacked(before, request.clients)
             if ledger.was_charged(digest):
                 raise Declined("repeat")
-            if training:
-                self._check_turn(request.round, ledger.rounds(self._run))
-            after = ledger.costs() + Counter([self.terms.cost])
+            if computes:
+                self._check_pattern(phase, request.round, ledger.rounds(run))
+            # A device that could not afford to answer once in each remaining phase does not begin.
+            due = costs[phase.index :] if request.stage == OFFER else [costs[phase.index]]
+            after = ledger.costs() + Counter(due)
             # The last stage finishes a sum that is already paid for.
             if request.stage != protocol.STAGES[-1] and not budget.share_used(policy, after) <= 1:
                 raise Declined("budget", f"policy.epsilon={policy.epsilon:g}")
@@ -73,29 +76,35 @@ class Engagement:
                     "Accepted a run with privacy=%s, on %d examples.", self._mode, len(self._examples.y)
                 )
                 return Reply(Answer(request.clients))
-            state = ledger.memory(self.briefing)
-            reply, state = self._answer(request, {} if state is None else {client: state}, training)
+            state = ledger.memory(self.configuration_digest)
+            kept = ledger.query_state(run, request.round) if computes else None
+            request = replace(request, client_state={} if kept is None else {client: kept})
+            reply, state = self._answer(phase, request, {} if state is None else {client: state})
             if reply.answer.total is None and not reply.answer.personal:
                 _log.warning(
                     "Round %d: refused the %s stage of secure aggregation.", request.round, request.stage
                 )
                 return Reply(reply.answer)
-            if training:
-                if reply.events != plan.client_events:
+            if computes:
+                if reply.events != phase.client_events:
                     raise AssertionError(f"The noise drawn, {reply.events}, is not the noise to be charged.")
-                ledger.charge(digest, Entry(self._run, request.round, self._mode, self.terms.cost))
-            ledger.keep(digest, packed := _packed(reply), self.briefing, state)
-        if training:
+                ledger.charge(digest, Entry(run, request.round, self._mode, costs[phase.index]))
+                if client in reply.client_state:
+                    ledger.keep_query_state(run, request.round, kept, reply.client_state[client])
+            ledger.keep(digest, packed := _packed(reply), self.configuration_digest, state)
+        if computes:
             _log.info("Round %d: sending an update. %s", request.round, budget.standing(policy, after))
         return _unpacked(packed, request.clients)
 
     @property
     def _mode(self) -> str:
-        return self.terms.plan.settings.name("privacy")
+        return self.admitted.job.plan.settings.name("privacy")
 
-    @property
-    def _run(self) -> str:
-        return self.briefing.hex()[:8]
+    def _run(self, phase: Phase) -> str:
+        """Its name in the ledger. The server's names for phases stay out of it."""
+        return self.configuration_digest.hex()[:8] + (
+            "" if phase.index == self.admitted.job.main else f"/{phase.index + 1}"
+        )
 
     @property
     def _schema(self) -> dict[str, Any] | None:
@@ -105,74 +114,73 @@ class Engagement:
         record such a say, so there the schema must be the owner's, by which the data was checked at start.
         """
         source = self.device.installed.settings["data"]
-        by_record = self.device.policy.unit == "record" and self.terms.cost.record is not None
+        by_record = self.device.policy.unit == "record" and self.admitted.job.plan.dpsgd is not None
         if not (by_record and "schema" in source):
-            return self.terms.schema
+            return self.admitted.schema
         if not source["schema"]:
             raise Declined("schema")
         return None
 
-    def _check_turn(self, number: int, taken: set[int]) -> None:
-        """What a turn costs under correlated noise rests on the gap and the cap."""
-        noise, others = self.terms.plan.placement.process, taken - {number}
-        if isinstance(noise, Correlated) and (
-            len(others) >= noise.turns or any(abs(number - other) < noise.gap for other in others)
+    def _check_pattern(self, phase: Phase, number: int, taken: set[int]) -> None:
+        """What a participation costs may rest on a gap between them, and on a cap."""
+        noise = phase.mechanism.trust_model.server_noise
+        if (
+            noise is not None
+            and noise.pattern is not None
+            and not noise.pattern.allows(number, taken - {number})
         ):
             raise Declined("turn")
 
-    def _checked(self, request: Request) -> bool:
-        """Whether the request is for an update."""
-        plan, weights = self.terms.plan, request.weights
-        training = request.stage == plan.summation.training_stage
-        masked = plan.summation.training_stage in protocol.STAGES
-        valid = (
-            (training or request.stage == OFFER or (masked and request.stage in protocol.STAGES))
-            and 0 <= request.round <= plan.schedule.rounds
-            and 0 <= request.clients[0] < plan.schedule.population
-            and all(isinstance(message, bytes) for message in request.personal.values())
-        )
-        if valid and training:
-            valid = weights is not None and (weights.shape, weights.dtype) == (
-                (plan.layout.dimension,),
-                np.float32,
-            )
-        if not valid:
-            raise Declined("invalid", "its stage, round, client or weights")
-        return training
+    def _phase(self, index: int, workload: Workload) -> Phase:
+        job = self.admitted.job
+        return job.phase(index, job.query(index, workload))
+
+    def _checked(self, request: Request) -> Phase:
+        """The phase that a well-formed request belongs to."""
+        if 0 <= request.phase < len(self.admitted.costs):
+            phase = self._phase(request.phase, self.admitted.workloads[0])
+            if (
+                request.stage in (OFFER, *phase.summation.stages)
+                and 0 <= request.round <= phase.schedule.rounds
+                and 0 <= request.clients[0] < phase.schedule.population
+                and all(isinstance(message, bytes) for message in request.personal.values())
+                and (request.stage != phase.summation.vector_stage or phase.query.accepts(request.broadcast))
+            ):
+                return phase
+        raise Declined("invalid", "its phase, stage, round, client or broadcast")
 
     def _digest(self, request: Request) -> bytes:
         client = int(request.clients[0])
-        parts = [self.briefing, f"{request.round} {request.stage} {client}".encode()]
-        parts += [
-            request.personal.get(client, b""),
-            b"" if request.weights is None else request.weights.tobytes(),
+        parts = [
+            self.configuration_digest,
+            f"{request.phase} {request.round} {request.stage} {client}".encode(),
         ]
-        parts += [name.encode() + value.tobytes() for name, value in sorted(request.state.items())]
+        parts.append(request.personal.get(client, b""))
+        for arrays in (request.broadcast, request.state):
+            parts += [name.encode() + value.tobytes() for name, value in sorted(arrays.items())]
         return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
-    def _answer(
-        self, request: Request, memory: dict[int, bytes], training: bool
-    ) -> tuple[Reply, bytes | None]:
-        plan = self.terms.plan
-        if not training:
-            question = request.question(memory, plan.context(request.round))
-            answer = plan.summation.answer(question, lambda _: iter(()))
-            return Reply(answer), memory.get(int(request.clients[0]))
+    def _answer(self, phase: Phase, request: Request, memory: dict[int, bytes]) -> tuple[Reply, bytes | None]:
+        if request.stage != phase.summation.vector_stage:
+            question = request.question(memory, phase.context(request.round))
+            return Reply(phase.summation.answer(question, lambda _: iter(()))), memory.get(
+                int(request.clients[0])
+            )
         examples = self._examples
         try:
-            return self._train(request, dict(memory), examples)
+            return self._compute(request, dict(memory), examples)
         except Exception:
             _log.exception("Training failed, so this update is that of no data.")
-            return self._train(request, dict(memory), self._nothing)
+            return self._compute(request, dict(memory), self._nothing)
 
-    def _train(
+    def _compute(
         self, request: Request, memory: dict[int, bytes], examples: Examples
     ) -> tuple[Reply, bytes | None]:
-        plan, load = self.terms.plan, self._workloads[examples.x.shape[1:]]
-        clients = OwnClient(examples, plan.schedule.population)
+        load = self._workloads[examples.x.shape[1:]]
+        phase = self._phase(request.phase, load)
         # New entropy each time: noise used twice would cancel, whatever rounds the two requests claim.
         job = ClientJob(
-            plan, load.model, load.loss, clients, load.example, SecretStream.create(), load.device
+            phase, OwnClient(examples, phase.schedule.population), SecretStream.create(), load.device
         )
         reply = ClientStep(job).handle(request, memory)
         for cause in reply.diagnostics.failures.values() if reply.diagnostics else ():
@@ -201,16 +209,16 @@ class Engagement:
     @property
     def _workloads(self) -> dict[tuple[int, ...], Workload]:
         """By the shape of an example."""
-        return {load.example[0].shape[1:]: load for load in reversed(self.terms.workloads)}
+        return {load.example[0].shape[1:]: load for load in reversed(self.admitted.workloads)}
 
     @property
     def _nothing(self) -> Examples:
-        x, y = self.terms.workloads[0].example
+        x, y = self.admitted.workloads[0].example
         return Examples(x[:0], y[:0])
 
 
 def _packed(reply: Reply) -> bytes:
-    """A line of JSON, then the vector or the protocol's message. Diagnostics are left behind."""
+    """A line of JSON, then the vector or the protocol's message. Diagnostics and client state are left behind."""
     total = reply.answer.total
     head = {
         "events": {account: events.to_json(event) for account, event in reply.events.items()},

@@ -37,37 +37,37 @@ class Fleet(GridTransport):
         run: Run,
         members: Sequence[Member],
         nodes: Callable[[], dict[str, "Node"]],
-        patience: Timeouts,
+        timeouts: Timeouts,
     ) -> None:
-        super().__init__(grid, run, [], patience.deadline, remote=True)
+        super().__init__(grid, run, [], timeouts.deadline, remote=True)
         self.description = (
-            f"{len(members):,} enrolled devices, over Flower; each has {patience.deadline:g} s to answer"
+            f"{len(members):,} enrolled devices, over Flower; each has {timeouts.deadline:g} s to answer"
         )
-        self._members, self._registered, self._patience = members, nodes, patience
-        self._cohort = run.plan.schedule.expected_cohort
+        self._members, self._registered, self._timeouts = members, nodes, timeouts
+        self._cohort = run.phase.schedule.expected_cohort
         alone = 2 if run.plan.settings.secagg.modular else 1  # masks hide nothing in a sum of one
-        self._fewest = min(self._cohort, max(run.plan.summation.terms.min_survivors, alone))
+        self._fewest = min(self._cohort, max(run.phase.summation.terms.min_survivors, alone))
         self._ready: set[int] = set()
         self._declined: dict[int, tuple[float, str]] = {}
-        self._grace = min(patience.deadline, patience.wait)
+        self._grace = min(timeouts.deadline, timeouts.wait)
 
     def online(self) -> np.ndarray:
         """Waits until a round is possible. The first round also waits a while for a full cohort."""
         started, told = time.monotonic(), False
         while True:
-            hopeful = self._canvass()
+            hopeful = self._offer()
             ready, waited = len(self._ready), time.monotonic() - started
             if ready >= self._fewest and (ready >= min(self._cohort, hopeful) or waited >= self._grace):
                 self._grace = 0.0
                 return np.isin(np.arange(len(self._members)), list(self._ready))
-            if hopeful < self._fewest or waited >= self._patience.wait:
+            if hopeful < self._fewest or waited >= self._timeouts.wait:
                 raise RunError(f"A round needs {self._fewest:,} devices, and {self._standing()}.")
             if waited > 5 and not told:
                 print(f"Waiting for devices: {self._standing()}.", flush=True)
                 told = True
             time.sleep(0.5)
 
-    def _canvass(self) -> int:
+    def _offer(self) -> int:
         """Offer the run to newcomers. Returns how many devices have neither declined nor been revoked."""
         registered = self._registered()
         nodes = [registered.get(member.key) for member in self._members]
@@ -77,7 +77,7 @@ class Fleet(GridTransport):
         recent = time.monotonic() - _ASK_AGAIN_SECONDS
         resting = {client for client, (when, _) in self._declined.items() if when > recent}
         if newcomers := sorted(connected - self._ready - resting):
-            for _ in self._ask(Request(0, OFFER, np.array(newcomers))):
+            for _ in self._ask(Request(0, OFFER, np.array(newcomers), phase=self._phase)):
                 pass
         return sum(node is not None and client not in self._declined for client, node in enumerate(nodes))
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
 from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
 from fedpriv.data.preprocessing.declared import declared_task
-from fedpriv.deploy.device.own_data import blank_example
+from fedpriv.deploy.blank import blank_example
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import Destination
 from fedpriv.runs.run import Run
@@ -62,22 +63,23 @@ def deployed_settings(overrides: Sequence[str]) -> tuple[dict[str, Any], Destina
     values, destination = settings_for(
         [*(f"{k}={v}" for k, v in defaults.items() if k not in given), *overrides]
     )
-    if values["secagg"]["name"] == "simulated":
+    if Settings(values).secagg.modular:  # on devices, secure aggregation is never simulated
         values["secagg"]["name"] = "protocol"
     settings = Settings(values)
-    if earned := settings.privacy.secret_sample(settings.sampler):
+    if settings.privacy.secret_sample(settings.sampler):
         require(
-            not settings.secagg.shows_neighbours,
+            not settings.secagg.masked,
             "privacy.amplification=true needs a secret sample, and secure aggregation shows devices their cohort: "
             "leave it out, or set secagg=none.",
         )
         require(
-            earned.allows_cap,
+            Capability.INDEPENDENT_SAMPLING in settings.sampler.provides,
             "privacy.amplification=true with this sampler does not hold once devices stop for their own budgets: "
             "use sampler=poisson.",
         )
     require(
-        not settings.spending.uneven and not (settings.tiers.epsilons and settings.tiers.by == "rate"),
+        Capability.EVEN_SPENDING in settings.spending.provides
+        and not (settings.tiers.epsilons and settings.tiers.by == "rate"),
         "Uneven `spending` and tiers.by=rate rest on a secret sample, which a device cannot count on for its own "
         "budget: use spending=even, and tiers.by=clip.",
     )

@@ -1,4 +1,4 @@
-"""Conducts a run on a server's devices. The server starts this module as a process, again after a crash."""
+"""Runs a job on a server's devices. The server starts this module as a process, again after a crash."""
 
 import sys
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ from fedpriv.runtimes.flower.strategy import PrivateStrategy
 from fedpriv.runtimes.flower.superlink import Link
 
 
-def conduct(run: Run, link: Link, members: Sequence[Member], patience: jobs.Timeouts) -> None:
+def run_on_fleet(run: Run, link: Link, members: Sequence[Member], timeouts: jobs.Timeouts) -> None:
     require_tensorboard(run.plan.settings.values)
     with Display(run) as display, run, logged(run, display) as watcher:
         display.plan()
-        with link.grid(patience.deadline) as grid:
-            PrivateStrategy(run, watcher, lambda _: Fleet(grid, run, members, link.nodes, patience)).start(
+        with link.grid(timeouts.deadline) as grid:
+            PrivateStrategy(run, watcher, lambda _: Fleet(grid, run, members, link.nodes, timeouts)).start(
                 grid
             )
 
@@ -65,7 +65,7 @@ def main(folder: Path) -> int:
     job = jobs.current(federation)
     assert job is not None
     run, members = planned(federation, job)
-    conduct(run, connect(federation), members, jobs.Timeouts(job.deadline, job.wait))
+    run_on_fleet(run, connect(federation), members, jobs.Timeouts(job.deadline, job.wait))
     return 0
 
 

@@ -16,12 +16,12 @@ from fedpriv.algorithms.dpsgd import clip_factors
 from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.core.vectors import squared_row_norms
 from fedpriv.data.base import ClientBlock
+from fedpriv.engines.convolution import Window
 from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
 from fedpriv.engines.per_example.opacus_hooks import OneByOne
 from fedpriv.engines.trace import ModelTrace
 from fedpriv.engines.vectorised import costs, gram
-from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.dense import joined
 from fedpriv.engines.vectorised.products import client_linear
 from fedpriv.engines.vectorised.stack import Stack, quiet_vmap

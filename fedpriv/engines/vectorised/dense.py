@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedpriv.engines.convolution import Window
 from fedpriv.engines.steps import LinearStep
-from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.products import client_linear
 from fedpriv.engines.vectorised.updates import DensePiece, Piece
 

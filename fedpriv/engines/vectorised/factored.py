@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedpriv.engines.convolution import Window
 from fedpriv.engines.steps import LinearStep
 from fedpriv.engines.vectorised import gram
-from fedpriv.engines.vectorised.convolution import Window
 from fedpriv.engines.vectorised.dense import joined
 from fedpriv.engines.vectorised.products import shared_linear, write_product
 from fedpriv.engines.vectorised.updates import Piece

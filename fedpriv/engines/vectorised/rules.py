@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
+from fedpriv.engines.convolution import CONVOLUTIONS, Window, as_clients, as_groups
 from fedpriv.engines.dropout import KeyedDropout
-from fedpriv.engines.vectorised.convolution import CONVOLUTIONS, Window, as_clients, as_groups
 from fedpriv.engines.vectorised.levels import VmapLevels, varies
 
 # With fewer classes than this, softmax is quicker along the examples than along the classes.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 CODECS: "Registry[Codec]" = Registry(
     "codec",
     {
-        "none": f"{__name__}.base:Codec",
+        "none": f"{__name__}.base:Identity",
         "projection": f"{__name__}.sketches:Projection",
         "freezing": f"{__name__}.sketches:Freezing",
         "low_rank": f"{__name__}.low_rank:LowRank",

@@ -1,25 +1,29 @@
 """The codec slot. A codec acts before the clipper, so nothing that it does can undo the clip."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
+from fedpriv.core.capabilities import Capability, Component
 from fedpriv.core.randomness import PublicStream
-from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.noise.distributions import Setting
-from fedpriv.mechanisms.noise.spending import State
-from fedpriv.mechanisms.placements import Placement
+from fedpriv.core.vectors import Arrays, Layout, Updates
+from fedpriv.mechanisms.noise.distributions import NoiseContext
+from fedpriv.mechanisms.trust_models import TrustModel
 from fedpriv.secagg.base import Summation
 
-Guide = Callable[[], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PublicUpdates = Callable[[], "Tensor"]
 """Trains on the declared public data from the current model, and returns those updates as [n, d]:
 as many from each set, one set after another."""
 
 
 @dataclass(frozen=True)
-class Guidance:
-    """What a codec wants of its guide."""
+class PublicDataNeed:
+    """What a codec wants computed on public data."""
 
     rows: int
     """The most updates from each set."""
@@ -29,67 +33,60 @@ class Guidance:
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """The other parts of the run, by name where a codec must refuse some."""
-
-    layout: Layout
-    privacy: str
-    clip: str
-    noise: str
-    spending: str
-    secagg: str
-    server: str
-    secret_sample: bool
-
-
-@dataclass(frozen=True)
 class Frame:
     """What both sides know of a round. Bases and masks may come from here, and from nowhere else."""
 
     layout: Layout
-    state: State
+    state: Arrays
     public: PublicStream
 
 
 @dataclass(frozen=True)
-class Codec:
-    """`codec=none`, and what the others start from. Keys of their state begin with `codec.`, or with
+class Codec(Component):
+    """What codecs start from: it changes nothing. Keys of their state begin with `codec.`, or with
     `server.` for what clients do not need."""
 
     @property
-    def guidance(self) -> Guidance | None:
+    def public_data_need(self) -> PublicDataNeed | None:
         return None
 
-    def check(self, surroundings: Surroundings) -> None:
-        """Refuse a combination that is not private or not valid."""
+    def check(self, layout: Layout) -> None:
+        """Refuse a vector that it cannot code."""
 
     def coded(self, layout: Layout) -> Layout:
         """The layout of a coded update, the same in every round."""
         return layout
 
-    def placed(self, placement: Placement, setting: Setting) -> Placement:
+    def placed(self, trust_model: TrustModel, context: NoiseContext) -> TrustModel:
         """For a codec that also changes how the bounded vector is sent or released."""
-        return placement
+        return trust_model
 
-    def summed(self, summation: Summation, placement: Placement) -> Summation:
+    def summed(self, summation: Summation, trust_model: TrustModel) -> Summation:
         """For a codec whose messages have a form of their own."""
         return summation
 
-    def initial_state(self, layout: Layout) -> State:
+    def initial_state(self, layout: Layout) -> Arrays:
         """What clients will be sent."""
         return {}
 
-    def prepare(self, frame: Frame, guide: Guide) -> State:
+    def prepare(self, frame: Frame, public_updates: PublicUpdates) -> Arrays:
         """Changes to the state, made by the server before a round."""
         return {}
 
     def encode(self, updates: Updates, frame: Frame) -> Updates:
         return updates
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         """The private estimate as an update to the model, and changes to the state."""
         return estimate, {}
 
-    def findings(self, state: State) -> dict[str, float]:
+    def findings(self, state: Arrays) -> dict[str, float]:
         """What it has worked out from released values, for the round's metrics."""
         return {}
+
+
+@dataclass(frozen=True)
+class Identity(Codec):
+    """`codec=none`."""
+
+    provides = Capability.IDENTITY_CODEC

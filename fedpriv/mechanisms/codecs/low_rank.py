@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.core.checks import between, fraction
+from fedpriv.core.bounds import Count, FractionOrZero
 from fedpriv.core.errors import require
-from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.codecs.base import Codec, Frame, Guide, Surroundings
-from fedpriv.mechanisms.codecs.recoding import kept, received, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.noise.spending import State
+from fedpriv.core.vectors import Arrays, Layout, Updates
+from fedpriv.mechanisms.codecs.base import Frame, PublicUpdates
+from fedpriv.mechanisms.codecs.recoding import KeptShare, MovingBasis, kept, received, recoded
 
 _HISTORY = "server.codec_history"
 
@@ -44,21 +43,16 @@ class _Carriers:
 
 
 @dataclass(frozen=True)
-class LowRank(Codec):
+class LowRank(MovingBasis):
     """Reparametrised gradient perturbation (Yu et al. 2021). The carriers come from one power step on a running
     sum of the released updates. Vectors, and matrices too small to gain, are sent whole."""
 
-    rank: int = 2
-    decay: float = 0.5
+    rank: Count = 2
+    decay: FractionOrZero = 0.5
 
-    def __post_init__(self) -> None:
-        between("codec.rank", self.rank, 1)
-        fraction("codec.decay", self.decay, zero=True)
-
-    def check(self, surroundings: Surroundings) -> None:
-        refuse_correlated_noise("low_rank", surroundings)
+    def check(self, layout: Layout) -> None:
         require(
-            any(self._matrices(surroundings.layout)),
+            any(self._matrices(layout)),
             f"No weight matrix of this model is large enough to gain from codec.rank={self.rank}: lower it, or "
             "use codec=projection.",
         )
@@ -69,10 +63,10 @@ class LowRank(Codec):
             shapes[index] = (self.rank * (self._sent(height) + self._sent(width)),)
         return Layout(layout.names, tuple(shapes))
 
-    def initial_state(self, layout: Layout) -> State:
+    def initial_state(self, layout: Layout) -> Arrays:
         return self._steered(layout, np.zeros(layout.dimension, np.float32), np.random.default_rng(0))
 
-    def prepare(self, frame: Frame, guide: Guide) -> State:
+    def prepare(self, frame: Frame, public_updates: PublicUpdates) -> Arrays:
         history = frame.state.get(_HISTORY, np.zeros(frame.layout.dimension, np.float32))
         return self._steered(frame.layout, history, frame.public.child("carriers").generator())
 
@@ -87,7 +81,7 @@ class LowRank(Codec):
 
         return recoded(updates, layout, self.coded(layout), factors)
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         carriers, pieces = self._carriers(frame), enumerate(estimate.split(self.coded(frame.layout).sizes))
         update = torch.cat([carriers[i].decode(piece) if i in carriers else piece for i, piece in pieces])
         return update, {_HISTORY: self.decay * frame.state.get(_HISTORY, 0.0) + update.numpy()}
@@ -103,7 +97,7 @@ class LowRank(Codec):
             if self.rank * (height + width) < height * width:
                 yield index, height, width
 
-    def _steered(self, layout: Layout, history: np.ndarray, generator: np.random.Generator) -> State:
+    def _steered(self, layout: Layout, history: np.ndarray, generator: np.random.Generator) -> Arrays:
         state, pieces = {}, torch.tensor(history).split(layout.sizes)
         for index, height, width in self._matrices(layout):
             past = pieces[index].view(height, width)
@@ -140,11 +134,7 @@ class SparseLowRank(LowRank):
     """Low rank with sparsity (Ito et al. 2022): the factors are sent only for a share of a layer's input and
     output units, chosen by how much the released updates have moved them."""
 
-    keep: float = 0.4
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        between("codec.keep", self.keep, 1e-6, 1)
+    keep: KeptShare = 0.4
 
     def _sent(self, units: int) -> int:
         return kept(self.keep, units)

@@ -1,22 +1,23 @@
 """Uploads of a few bits a weight."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Annotated, cast
 
 import numpy as np
+from annotated_types import Interval
 
 from fedpriv.accounting.events import Event
-from fedpriv.core.checks import between
-from fedpriv.core.errors import require
+from fedpriv.core.capabilities import Capability, Need
 from fedpriv.core.modular import reduced, signed
 from fedpriv.mechanisms.bounded import Bounded
-from fedpriv.mechanisms.codecs.base import Codec, Surroundings
+from fedpriv.mechanisms.codecs.base import Codec
 from fedpriv.mechanisms.codecs.recoding import Rotation
 from fedpriv.mechanisms.encodings import Floats
-from fedpriv.mechanisms.noise.distributions import Setting
-from fedpriv.mechanisms.noise.server_noise import Process
-from fedpriv.mechanisms.placements import Central, Local, Placement, Sent, Streams
+from fedpriv.mechanisms.noise.distributions import NoiseContext
+from fedpriv.mechanisms.noise.server_noise import ServerNoise
+from fedpriv.mechanisms.trust_models import Sent, Streams, TrustedServer, TrustModel
 from fedpriv.secagg.base import Answer, Exchange, Question, Summation, SumTerms, Vectors
 from fedpriv.secagg.protocol import masks
 
@@ -28,37 +29,33 @@ class Quantised(Codec):
     """Rotates the bounded vector at random, and rounds it at random to 2^bits − 1 levels. A vector that rounding
     would lengthen past its bound is shortened until it fits, so the sensitivity is exactly what it was."""
 
-    bits: int = 3
+    bits: Annotated[int, Interval(ge=2, le=8)] = 3
 
-    def __post_init__(self) -> None:
-        between("codec.bits", self.bits, 2, 8)
-
-    def check(self, surroundings: Surroundings) -> None:
-        privacy = surroundings.privacy
-        require(
-            privacy != "distributed",
-            "privacy=distributed already rounds to integers: use codec=none, and lower secagg.bits.",
+    def needs(self) -> Iterable[Need]:
+        yield Need(
+            Capability.UNDIVIDED_NOISE,
+            "privacy={privacy} already rounds to integers: use codec=none, and lower secagg.bits.",
         )
-        require(
-            privacy != "local_dpsgd" and surroundings.clip != "none",
+        refusal = (
             "codec=quantised spreads its levels over the clip norm of whole updates: use privacy=central, local "
-            "or none with clip=fixed, or codec=projection.",
+            "or none with clip=fixed, or codec=projection."
         )
-        require(
-            (privacy, surroundings.noise) != ("central", "laplace"),
-            "codec=quantised keeps the L2 norm and not the L1 norm that noise=laplace rests on: use noise=gaussian.",
+        yield from (Need(Capability.UPDATE_CLIPPING, refusal), Need(Capability.BOUNDED_NORM, refusal))
+        yield Need(
+            Capability.L2_SENSITIVITY | Capability.LOCAL_NOISE | Capability.UNPROTECTED,
+            "codec=quantised keeps the L2 norm and not the L1 norm that noise={noise} rests on: use noise=gaussian.",
         )
 
-    def placed(self, placement: Placement, setting: Setting) -> Placement:
-        assert isinstance(placement, Central | Local)
-        most = setting.schedule.expected_cohort if setting.sampler.steady else setting.schedule.population
+    def placed(self, trust_model: TrustModel, context: NoiseContext) -> TrustModel:
+        most = context.sampler.largest_cohort(context.schedule)
         # A wrap before the noise is added would let one user move the sum by the whole modulus.
         modulus_bits = (most * _top_level(self.bits)).bit_length() + 1
-        return FewBits(replace(placement, wire=Floats()), self.bits, modulus_bits, placement.bits is None)
+        floats = replace(cast(TrustedServer, trust_model), encoding=Floats())
+        return FewBits(floats, self.bits, modulus_bits, trust_model.bits is None)
 
-    def summed(self, summation: Summation, placement: Placement) -> Summation:
-        assert isinstance(placement, FewBits)
-        return PackedSum(summation.terms, self.bits, placement.sent_norm) if placement.in_clear else summation
+    def summed(self, summation: Summation, trust_model: TrustModel) -> Summation:
+        in_clear = cast(FewBits, trust_model).in_clear
+        return PackedSum(summation.terms, self.bits, trust_model.sent_norm) if in_clear else summation
 
 
 def _top_level(bits: int) -> int:
@@ -82,9 +79,9 @@ def round_to_fit(rows: np.ndarray, dither: np.ndarray, top: int, limit: float) -
 
 @dataclass(frozen=True)
 class FewBits:
-    """A placement whose float vectors, with any local noise already in them, are rounded to few levels."""
+    """A trust model whose float vectors, with any local noise already in them, are rounded to few levels."""
 
-    floats: Placement
+    floats: TrustModel
     level_bits: int
     bits: int
     """Of a modulus in which the cohort's sum cannot wrap."""
@@ -97,8 +94,8 @@ class FewBits:
         return self.floats.client_event
 
     @property
-    def process(self) -> Process | None:
-        return self.floats.process
+    def server_noise(self) -> ServerNoise | None:
+        return self.floats.server_noise
 
     @property
     def length(self) -> int:
@@ -138,7 +135,8 @@ class PackedSum:
     terms: SumTerms
     level_bits: int
     sent_norm: float
-    training_stage = "train"
+    vector_stage = "train"
+    stages = (vector_stage,)
 
     def answer(self, question: Question, vectors: Vectors) -> Answer:
         messages = {
@@ -150,7 +148,7 @@ class PackedSum:
 
     def collect(self, cohort: np.ndarray, context: bytes, exchange: Exchange) -> np.ndarray | None:
         total, awaited = np.zeros(self.terms.length, np.int64), set(cohort.tolist())
-        for answer in exchange(self.training_stage, cohort, {}):
+        for answer in exchange(self.vector_stage, cohort, {}):
             for client, message in answer.personal.items():
                 if client in awaited and (levels := self._levels(message)) is not None:
                     awaited.remove(client)

@@ -1,22 +1,27 @@
 """What codecs share: mapping a block of updates, reading the server's state, and a fast random rotation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from scipy import fft
 from torch import Tensor
 
-from fedpriv.core.errors import RunError, require
+from fedpriv.core.capabilities import Capability, Need
+from fedpriv.core.errors import RunError
 from fedpriv.core.randomness import PublicStream
-from fedpriv.core.vectors import DenseUpdates, Layout, Updates
+from fedpriv.core.vectors import Arrays, DenseUpdates, Layout, Updates
 from fedpriv.mechanisms.bounded import chunks
-from fedpriv.mechanisms.codecs.base import Surroundings
-from fedpriv.mechanisms.noise.spending import State
+from fedpriv.mechanisms.codecs.base import Codec
 
 Code = Callable[[Tensor], Tensor]
 """From [k, d] rows, which it may overwrite, to [k, coded dimension]. Each row depends on that row alone."""
+
+KeptShare = Annotated[float, Interval(ge=1e-6, le=1)]
 
 _MOST_HELD = 1 << 25  # numbers; a larger block is coded again whenever it is needed
 
@@ -29,15 +34,19 @@ def kept(share: float, count: int) -> int:
     return max(1, round(share * count))
 
 
-def refuse_correlated_noise(name: str, surroundings: Surroundings) -> None:
-    require(
-        surroundings.noise != "blt",
-        f"noise=blt cancels earlier noise, which it cannot do once codec={name} has moved to other "
-        "coordinates: use noise=gaussian, or codec=quantised.",
-    )
+@dataclass(frozen=True)
+class MovingBasis(Codec):
+    """A codec whose coordinates mean something else from round to round."""
+
+    def needs(self) -> Iterable[Need]:
+        yield Need(
+            Capability.INDEPENDENT_NOISE,
+            "noise={noise} cancels earlier noise, which it cannot do once codec={codec} has moved to other "
+            "coordinates: use noise=gaussian, or codec=quantised.",
+        )
 
 
-def received(state: State, key: str, *shapes: tuple[int, ...]) -> Tensor:
+def received(state: Arrays, key: str, *shapes: tuple[int, ...]) -> Tensor:
     """An array from the server, as float32. Its values need no check, since the clip comes afterwards and
     zeroes what is not finite. Whether this raises does not depend on the client's data."""
     value = state.get(key)

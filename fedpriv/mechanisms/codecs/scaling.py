@@ -1,15 +1,16 @@
 """A clip and a noise of their own for each coordinate."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Interval
 from torch import Tensor
 
-from fedpriv.core.checks import between, fraction
-from fedpriv.core.vectors import Layout, Updates
+from fedpriv.core.bounds import Fraction
+from fedpriv.core.vectors import Arrays, Layout, Updates
 from fedpriv.mechanisms.codecs.base import Codec, Frame
 from fedpriv.mechanisms.codecs.recoding import received, recoded
-from fedpriv.mechanisms.noise.spending import State
 
 _SCALES, _SQUARES = "codec.scales", "server.codec_squares"
 _WIDEST = 10.0
@@ -20,14 +21,10 @@ class AdaDp(Codec):
     """Divides each coordinate by a scale before the clip, and multiplies it back after the noise, as in AdaDP
     (Xu et al. 2020). The scales follow the running mean square of the released updates."""
 
-    power: float = 0.5
-    decay: float = 0.9
+    power: Annotated[float, Interval(ge=0, le=1)] = 0.5
+    decay: Fraction = 0.9
 
-    def __post_init__(self) -> None:
-        between("codec.power", self.power, 0, 1)
-        fraction("codec.decay", self.decay)
-
-    def initial_state(self, layout: Layout) -> State:
+    def initial_state(self, layout: Layout) -> Arrays:
         return {_SCALES: np.ones(layout.dimension, np.float32)}
 
     def encode(self, updates: Updates, frame: Frame) -> Updates:
@@ -35,7 +32,7 @@ class AdaDp(Codec):
         scales = received(frame.state, _SCALES, (layout.dimension,))
         return recoded(updates, layout, layout, lambda rows: rows.div_(scales.to(rows.device)))
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         update = estimate * received(frame.state, _SCALES, (frame.layout.dimension,))
         latest = np.square(update.numpy(), dtype=np.float64)
         # The first round counts as flat, or its noise alone would set the scales.

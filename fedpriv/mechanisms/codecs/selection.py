@@ -5,25 +5,26 @@ Protects a user whose updates are replaced by zeros, trusting the server. A clie
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Annotated, cast
 
 import numpy as np
 import torch
+from annotated_types import Interval
 
 from fedpriv.accounting.events import Concentrated, Event, Gaussian, Together
-from fedpriv.core.checks import between, fraction
-from fedpriv.core.errors import require
+from fedpriv.core.bounds import Fraction, NonNegative
+from fedpriv.core.capabilities import Capability, Need
 from fedpriv.core.randomness import SecretStream
-from fedpriv.core.vectors import DenseUpdates
+from fedpriv.core.vectors import Arrays, DenseUpdates
 from fedpriv.mechanisms.bounded import Bounded, chunks
 from fedpriv.mechanisms.clipping import MARGIN
-from fedpriv.mechanisms.codecs.base import Codec, Surroundings
-from fedpriv.mechanisms.codecs.recoding import flat, kept
-from fedpriv.mechanisms.noise.distributions import Setting
-from fedpriv.mechanisms.noise.server_noise import Process, Wrap
-from fedpriv.mechanisms.noise.spending import State
-from fedpriv.mechanisms.placements import Central, Placement, Sent, Streams
+from fedpriv.mechanisms.codecs.base import Codec
+from fedpriv.mechanisms.codecs.recoding import KeptShare, flat, kept
+from fedpriv.mechanisms.noise.distributions import NoiseContext
+from fedpriv.mechanisms.noise.server_noise import ServerNoise, Wrap
+from fedpriv.mechanisms.trust_models import Sent, Streams, TrustedServer, TrustModel
 
 
 def exponential_top_k(
@@ -58,39 +59,34 @@ def above_threshold(
 class TopK(Codec):
     """Selection by the exponential mechanism."""
 
-    keep: float = 0.1
-    share: float = 0.3
-    peak: float = 3.0
+    keep: KeptShare = 0.1
+    share: Fraction = 0.3
+    peak: Annotated[float, Interval(ge=1, le=1e6)] = 3.0
 
-    def __post_init__(self) -> None:
-        between("codec.keep", self.keep, 1e-6, 1)
-        fraction("codec.share", self.share)
-        between("codec.peak", self.peak, 1, 1e6)
-
-    def check(self, surroundings: Surroundings) -> None:
-        require(
-            (surroundings.privacy, surroundings.noise) == ("central", "gaussian"),
+    def needs(self) -> Iterable[Need]:
+        refusal = (
             "This `codec` has a trusted server select from the exact sum, for a share of a Gaussian budget: use "
-            "privacy=central with noise=gaussian, or codec=freezing.",
+            "privacy=central with noise=gaussian, or codec=freezing."
         )
-        require(
-            not surroundings.secret_sample,
+        yield from (Need(Capability.CENTRAL_NOISE, refusal), Need(Capability.GAUSSIAN, refusal))
+        yield Need(
+            Capability.NO_AMPLIFICATION,
             "This `codec` pays for a selection, which has no analysis on a secret sample: use "
             "sampler=min_separation, or privacy.amplification=false.",
         )
-        require(
-            surroundings.server in ("sgd", "momentum"),
-            f"server={surroundings.server} would take a weight that this `codec` seldom selects for one whose "
+        yield Need(
+            Capability.LINEAR_SERVER_STEP,
+            "server={server} would take a weight that this `codec` seldom selects for one whose "
             "updates are tiny, and overshoot when it is selected: use server=momentum or server=sgd.",
         )
 
-    def placed(self, placement: Placement, setting: Setting) -> Placement:
-        assert isinstance(placement, Central) and placement.process
-        candidates = placement.length - setting.adaptive_clip
+    def placed(self, trust_model: TrustModel, context: NoiseContext) -> TrustModel:
+        assert trust_model.server_noise
+        candidates = trust_model.length - context.clip_coordinates
         limit = min(1.0, self.peak / math.sqrt(candidates))
-        unanimous = setting.schedule.expected_cohort / math.sqrt(candidates)
-        process = Selecting(placement.process, self, candidates, limit, unanimous)
-        return _Limited(placement.length, placement.wire, process, limit)
+        unanimous = context.schedule.expected_cohort / math.sqrt(candidates)
+        server_noise = Selecting(trust_model.server_noise, self, candidates, limit, unanimous)
+        return _Limited(trust_model.length, cast(TrustedServer, trust_model).encoding, server_noise, limit)
 
     def select(
         self, scores: np.ndarray, unanimous: float, rho: float, generator: np.random.Generator
@@ -103,11 +99,7 @@ class TopK(Codec):
 class SparseVector(TopK):
     """Selection by the sparse vector technique, against a public threshold."""
 
-    threshold: float = 0.5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        between("codec.threshold", self.threshold, 0)
+    threshold: NonNegative = 0.5
 
     def select(
         self, scores: np.ndarray, unanimous: float, rho: float, generator: np.random.Generator
@@ -118,7 +110,7 @@ class SparseVector(TopK):
 
 
 @dataclass(frozen=True)
-class _Limited(Central):
+class _Limited(TrustedServer):
     """Limits each coordinate after the clip, which can only shorten a vector."""
 
     limit: float = 1.0
@@ -134,15 +126,15 @@ class _Limited(Central):
 
 @dataclass(frozen=True)
 class Selecting:
-    """A process that selects among the first `candidates` coordinates. A clip bit after them is always released."""
+    """Server noise that selects among the first `candidates` coordinates. A clip bit after them is always released."""
 
-    noise: Process
+    noise: ServerNoise
     codec: TopK
     candidates: int
     limit: float
     unanimous: float
 
-    correlated = False
+    pattern = None
 
     @property
     def std(self) -> float:
@@ -153,18 +145,18 @@ class Selecting:
         return self.noise.drift * math.sqrt(self.codec.keep)
 
     @property
-    def turn(self) -> Event:
-        return self._with_selection(self.noise.turn)
+    def participation(self) -> Event:
+        return self._with_selection(self.noise.participation)
 
-    def planned(self, number: int, state: State) -> Event:
+    def planned(self, number: int, state: Arrays) -> Event:
         return self._with_selection(self.noise.planned(number, state))
 
     def first(self, count: int, wrap: Wrap) -> Event:
         return self.noise.first(count, lambda event: wrap(self._with_selection(event)))
 
     def add(
-        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
-    ) -> tuple[np.ndarray, State, Event]:
+        self, exact: np.ndarray, number: int, state: Arrays, stream: SecretStream
+    ) -> tuple[np.ndarray, Arrays, Event]:
         noisy, changes, gaussian = self.noise.add(exact, number, state, stream)
         scores, generator = (
             np.abs(exact[: self.candidates]) / self.limit,
@@ -176,8 +168,9 @@ class Selecting:
         return np.where(released, noisy, 0.0), changes, Together((gaussian, paid))
 
     def _rho(self, gaussian: Event) -> float:
-        assert isinstance(gaussian, Gaussian)
-        return self.codec.share / (1 - self.codec.share) / (2 * gaussian.noise_multiplier**2)
+        return (
+            self.codec.share / (1 - self.codec.share) / (2 * cast(Gaussian, gaussian).noise_multiplier ** 2)
+        )
 
     def _with_selection(self, gaussian: Event) -> Event:
         return Together((gaussian, Concentrated(self._rho(gaussian))))

@@ -11,11 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.core.checks import between
-from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.codecs.base import Codec, Frame, Surroundings
-from fedpriv.mechanisms.codecs.recoding import Rotation, flat, kept, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.noise.spending import State
+from fedpriv.core.vectors import Arrays, Layout, Updates
+from fedpriv.mechanisms.codecs.base import Frame
+from fedpriv.mechanisms.codecs.recoding import KeptShare, MovingBasis, Rotation, flat, kept, recoded
 
 
 def _sample(frame: Frame, length: int, count: int) -> tuple[np.ndarray, float]:
@@ -25,16 +23,10 @@ def _sample(frame: Frame, length: int, count: int) -> tuple[np.ndarray, float]:
 
 
 @dataclass(frozen=True)
-class Freezing(Codec):
+class Freezing(MovingBasis):
     """Random freezing (Zhu and Blaschko 2021): all but a share of the weights sit each round out."""
 
-    keep: float = 0.1
-
-    def __post_init__(self) -> None:
-        between("codec.keep", self.keep, 1e-6, 1)
-
-    def check(self, surroundings: Surroundings) -> None:
-        refuse_correlated_noise("freezing", surroundings)
+    keep: KeptShare = 0.1
 
     def coded(self, layout: Layout) -> Layout:
         return flat(kept(self.keep, layout.dimension))
@@ -44,7 +36,7 @@ class Freezing(Codec):
         chosen, gain = _sample(frame, frame.layout.dimension, coded.dimension)
         return recoded(updates, frame.layout, coded, lambda rows: rows[:, torch.from_numpy(chosen)] * gain)
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         chosen, gain = _sample(frame, frame.layout.dimension, len(estimate))
         update = torch.zeros(frame.layout.dimension)
         update[torch.from_numpy(chosen)] = estimate * gain
@@ -52,16 +44,10 @@ class Freezing(Codec):
 
 
 @dataclass(frozen=True)
-class Projection(Codec):
+class Projection(MovingBasis):
     """A fast random projection: a share of the coordinates of the randomly rotated update."""
 
-    keep: float = 0.1
-
-    def __post_init__(self) -> None:
-        between("codec.keep", self.keep, 1e-6, 1)
-
-    def check(self, surroundings: Surroundings) -> None:
-        refuse_correlated_noise("projection", surroundings)
+    keep: KeptShare = 0.1
 
     def coded(self, layout: Layout) -> Layout:
         return flat(kept(self.keep, layout.dimension))
@@ -75,7 +61,7 @@ class Projection(Codec):
 
         return recoded(updates, frame.layout, coded, lambda rows: project(rows).to(rows.device))
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         rotation = Rotation(frame.layout.dimension, frame.public)
         chosen, gain = _sample(frame, rotation.length, len(estimate))
         rotated = np.zeros(rotation.length, np.float32)

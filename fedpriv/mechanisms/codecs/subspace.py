@@ -1,24 +1,25 @@
 """Updates within the subspace that the public data's own updates span."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from torch import Tensor
 
-from fedpriv.core.checks import between
+from fedpriv.core.bounds import Count
 from fedpriv.core.errors import require
-from fedpriv.core.vectors import Layout, Updates
-from fedpriv.mechanisms.codecs.base import Codec, Frame, Guidance, Guide, Surroundings
-from fedpriv.mechanisms.codecs.recoding import flat, received, recoded, refuse_correlated_noise
-from fedpriv.mechanisms.noise.spending import State
+from fedpriv.core.vectors import Arrays, Layout, Updates
+from fedpriv.mechanisms.codecs.base import Frame, PublicDataNeed, PublicUpdates
+from fedpriv.mechanisms.codecs.recoding import MovingBasis, flat, received, recoded
 
 _BASES, _ROUNDS, _PROBES = "codec.bases", "server.codec_rounds", "server.codec_probes"
 _MOST_BASIS_NUMBERS = 1 << 26
 
 
 @dataclass(frozen=True)
-class Subspace(Codec):
+class Subspace(MovingBasis):
     """Projects onto the leading directions of updates made on public data (Zhou, Wu and Banerjee 2021).
 
     With several `sets`, the first `probes` rounds choose one by a subspace distance, after Gu, Kamath and Wu
@@ -26,25 +27,24 @@ class Subspace(Codec):
     subspace. These go through the round's own clip and noise, so they are charged as any round is.
     """
 
-    dimension: int = 100
-    refresh: int = 5
-    sets: int = 1
-    probes: int = 2
+    dimension: Annotated[int, Interval(ge=1, le=1024)] = 100
+    refresh: Count = 5
+    sets: Annotated[int, Interval(ge=1, le=16)] = 1
+    probes: Count = 2
     path: str | None = None
 
     def __post_init__(self) -> None:
-        between("codec.sets", self.sets, 1, 16)
-        between("codec.dimension", self.dimension, self.sets + (self.sets > 1), 1024)
-        between("codec.refresh", self.refresh, 1)
-        between("codec.probes", self.probes, 1)
+        require(
+            self.sets == 1 or self.dimension > self.sets,
+            f"codec.dimension={self.dimension} must exceed codec.sets: raise it.",
+        )
 
     @property
-    def guidance(self) -> Guidance:
-        return Guidance(max(256, 2 * self.dimension), self.sets, self.path)
+    def public_data_need(self) -> PublicDataNeed:
+        return PublicDataNeed(max(256, 2 * self.dimension), self.sets, self.path)
 
-    def check(self, surroundings: Surroundings) -> None:
-        refuse_correlated_noise("subspace", surroundings)
-        weights = surroundings.layout.dimension
+    def check(self, layout: Layout) -> None:
+        weights = layout.dimension
         require(
             self.dimension <= weights,
             f"codec.dimension={self.dimension} is more than the model's {weights:,} weights: lower it.",
@@ -58,15 +58,15 @@ class Subspace(Codec):
     def coded(self, layout: Layout) -> Layout:
         return flat(self.dimension)
 
-    def initial_state(self, layout: Layout) -> State:
+    def initial_state(self, layout: Layout) -> Arrays:
         return {_BASES: np.eye(self.dimension, layout.dimension, dtype=np.float32)[None]}
 
-    def prepare(self, frame: Frame, guide: Guide) -> State:
+    def prepare(self, frame: Frame, public_updates: PublicUpdates) -> Arrays:
         done = int(frame.state.get(_ROUNDS, 0))
         trained = done - (self.probes if self.sets > 1 else 0)
         if done and (trained < 0 or trained % self.refresh):
             return {}
-        sets = guide().tensor_split(self.sets)
+        sets = public_updates().tensor_split(self.sets)
         if trained >= 0:
             sets = (sets[int(self.findings(frame.state).get("public_set", 0))],)
         return {_BASES: torch.stack([_leading(rows, self.dimension) for rows in sets]).numpy()}
@@ -80,14 +80,14 @@ class Subspace(Codec):
 
         return recoded(updates, frame.layout, self.coded(frame.layout), code)
 
-    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, State]:
+    def decode(self, estimate: Tensor, frame: Frame) -> tuple[Tensor, Arrays]:
         bases, counted = self._bases(frame), {_ROUNDS: np.array(frame.state.get(_ROUNDS, 0) + 1)}
         if len(bases) == 1:
             return estimate @ bases[0], counted
         probes = frame.state.get(_PROBES, 0.0) + estimate[: self.sets + 1].double().numpy()
         return torch.zeros(frame.layout.dimension), {**counted, _PROBES: probes}
 
-    def findings(self, state: State) -> dict[str, float]:
+    def findings(self, state: Arrays) -> dict[str, float]:
         if _PROBES not in state:
             return {}
         sines, unit = state[_PROBES][:-1], state[_PROBES][-1]

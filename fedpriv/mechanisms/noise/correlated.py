@@ -6,20 +6,21 @@ Later rounds cancel most of earlier rounds' noise, so it piles up in the model f
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 
 from fedpriv.accounting.events import Event, Gaussian
-from fedpriv.core.checks import between
-from fedpriv.core.errors import InputError, require
+from fedpriv.core.capabilities import Capability, Need
+from fedpriv.core.errors import require
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms.noise.distributions import GaussianNoise, Noise, Setting
-from fedpriv.mechanisms.noise.server_noise import Process, Wrap
-from fedpriv.mechanisms.noise.spending import State
-from fedpriv.mechanisms.samplers import MinSeparation
+from fedpriv.core.vectors import Arrays
+from fedpriv.mechanisms.noise.distributions import GaussianNoise, Noise, NoiseContext
+from fedpriv.mechanisms.noise.server_noise import ParticipationPattern, ServerNoise, Wrap
 
 _MOST_ROUNDS = 20_000
 
@@ -36,19 +37,19 @@ def inverse_coefficients(decay: np.ndarray, scale: np.ndarray, rounds: int) -> n
     return coefficients(rates, -((root @ vectors) ** 2), rounds)
 
 
-def worst_influence(column: np.ndarray, gap: int, turns: int) -> np.ndarray:
+def worst_influence(column: np.ndarray, gap: int, participations: int) -> np.ndarray:
     """Each round's entry of L·x for the worst user, who takes part as early and as often as allowed.
 
     Its norm is the run's sensitivity. That user is the worst only while the coefficients are non-negative
     and non-increasing.
     """
     influence = np.zeros_like(column)
-    for start in range(0, min(gap * turns, len(column)), gap):
+    for start in range(0, min(gap * participations, len(column)), gap):
         influence[start:] += column[: len(column) - start]
     return influence
 
 
-def optimised(buffers: int, rounds: int, gap: int, turns: int) -> tuple[np.ndarray, np.ndarray]:
+def optimised(buffers: int, rounds: int, gap: int, participations: int) -> tuple[np.ndarray, np.ndarray]:
     """The decays and scales with the least mean squared error in the model, at equal sensitivity."""
     from scipy import optimize, special
 
@@ -60,7 +61,7 @@ def optimised(buffers: int, rounds: int, gap: int, turns: int) -> tuple[np.ndarr
         decay, scale = unpacked(free)
         piled = np.cumsum(np.cumsum(inverse_coefficients(decay, scale, rounds)) ** 2).mean()
         return math.log(
-            piled * np.square(worst_influence(coefficients(decay, scale, rounds), gap, turns)).sum()
+            piled * np.square(worst_influence(coefficients(decay, scale, rounds), gap, participations)).sum()
         )
 
     start = np.concatenate([np.linspace(0, math.log(gap + 1), buffers), np.linspace(-1, -3, buffers)])
@@ -69,14 +70,14 @@ def optimised(buffers: int, rounds: int, gap: int, turns: int) -> tuple[np.ndarr
 
 @dataclass(frozen=True)
 class Blt(Noise):
-    buffers: int = 3
+    buffers: Annotated[int, Interval(ge=1, le=8)] = 3
     decay: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
 
-    needs_turn_cap = True
+    needs_participation_cap = True
+    provides = Capability.REAL_NOISE | Capability.L2_SENSITIVITY
 
     def __post_init__(self) -> None:
-        between("noise.buffers", self.buffers, 1, 8)
         if self.decay is not None or self.scale is not None:
             decay, scale = self.decay or (), self.scale or ()
             require(
@@ -87,37 +88,43 @@ class Blt(Noise):
                 "adding up to at most 1: otherwise the sensitivity formula does not hold. Null optimises them.",
             )
 
-    def filled(self, setting: Setting) -> dict[str, Any]:
+    def needs(self) -> Iterable[Need]:
+        yield Need(
+            Capability.MIN_SEPARATION,
+            "noise={noise} needs participations a known number of rounds apart: use sampler=min_separation.",
+        )
+        yield Need(
+            Capability.EVEN_SPENDING, "noise={noise} shapes its own noise over the rounds: use spending=even."
+        )
+        yield Need(
+            Capability.CONSTANT_NORM,
+            "noise={noise} cancels earlier noise, which needs one clip norm: use clip=fixed.",
+        )
+
+    def filled(self, context: NoiseContext) -> dict[str, Any]:
         if self.decay is not None:
             return {}
-        decay, scale = optimised(self.buffers, setting.schedule.rounds, *_pattern(setting))
+        decay, scale = optimised(self.buffers, context.schedule.rounds, *_pattern(context))
         return {"noise.decay": decay.tolist(), "noise.scale": scale.tolist()}
 
-    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
+    def server_noise(self, noise_multiplier: float, sensitivity: float, context: NoiseContext) -> ServerNoise:
         decay, scale = np.array(self.decay), np.array(self.scale)
-        return Correlated(noise_multiplier, decay, scale, setting.schedule.rounds, *_pattern(setting))
+        return CorrelatedNoise(noise_multiplier, decay, scale, context.schedule.rounds, _pattern(context))
 
 
-def _pattern(setting: Setting) -> tuple[int, int]:
+def _pattern(context: NoiseContext) -> ParticipationPattern:
     """The gap and the cap that the sampler enforces."""
-    sampler, schedule = setting.sampler, setting.schedule
-    if not isinstance(sampler, MinSeparation):
-        raise InputError(
-            "noise=blt needs turns that are a known number of rounds apart: use sampler=min_separation."
-        )
-    require(not setting.spending.uneven, "noise=blt shapes its own noise over the rounds: use spending=even.")
+    sampler, schedule = context.sampler, context.schedule
     require(
-        not setting.adaptive_clip,
-        "noise=blt cancels earlier noise, which needs one clip norm: use clip=fixed.",
+        schedule.rounds <= _MOST_ROUNDS,
+        f"rounds={schedule.rounds} is too many for BLT: use at most {_MOST_ROUNDS:,}.",
     )
-    between("rounds", schedule.rounds, 1, _MOST_ROUNDS)
-    return sampler.separation(schedule), min(
-        setting.turn_cap or schedule.rounds, sampler.most_turns(schedule)
-    )
+    most = min(context.participation_cap or schedule.rounds, sampler.most_participations(schedule))
+    return ParticipationPattern(sampler.separation(schedule), most)
 
 
 @dataclass(frozen=True, eq=False)
-class Correlated:
+class CorrelatedNoise:
     """Round t emits a Gaussian whose sensitivity is the worst user's influence on it. These compose exactly
     into the one Gaussian of the analysis, and a run that stops early has paid for its own rounds only."""
 
@@ -125,10 +132,7 @@ class Correlated:
     decay: np.ndarray
     scale: np.ndarray
     rounds: int
-    gap: int
-    turns: int
-
-    correlated = True
+    pattern: ParticipationPattern
 
     @property
     def std(self) -> float:
@@ -139,24 +143,25 @@ class Correlated:
         return self.noise_multiplier * float(np.linalg.norm(np.cumsum(self._inverse)))
 
     @cached_property
-    def turn(self) -> Event:
-        """However many turns a client ends up taking, as many of these cover them."""
+    def participation(self) -> Event:
+        """However many participations a client ends up taking, as many of these cover them."""
         shares = [
-            np.square(worst_influence(self._column, self.gap, k)).sum() / k for k in range(1, self.turns + 1)
+            np.square(worst_influence(self._column, self.pattern.gap, k)).sum() / k
+            for k in range(1, self.pattern.most + 1)
         ]
         return Gaussian(self.noise_multiplier / math.sqrt(max(shares)))
 
-    def planned(self, number: int, state: State) -> Event:
+    def planned(self, number: int, state: Arrays) -> Event:
         return Gaussian(self.noise_multiplier / self._influence[number - 1])
 
     def first(self, count: int, wrap: Wrap) -> Event:
         return wrap(Gaussian(self.noise_multiplier / float(np.linalg.norm(self._influence[:count]))))
 
     def add(
-        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
-    ) -> tuple[np.ndarray, State, Event]:
+        self, exact: np.ndarray, number: int, state: Arrays, stream: SecretStream
+    ) -> tuple[np.ndarray, Arrays, Event]:
         buffers = state.get("server.noise_buffers", np.zeros((len(self.decay), len(exact))))
-        # An abandoned round keeps its place, as a sum of zeros that was never shown. Otherwise two turns
+        # An abandoned round keeps its place, as a sum of zeros that was never shown. Otherwise two participations
         # could come closer than the gap.
         for step in range(int(state.get("server.noise_round", 0)) + 1, number + 1):
             influence = self._influence[step - 1]
@@ -179,4 +184,4 @@ class Correlated:
 
     @cached_property
     def _influence(self) -> np.ndarray:
-        return np.maximum(worst_influence(self._column, self.gap, self.turns), 1e-6)
+        return np.maximum(worst_influence(self._column, *self.pattern), 1e-6)

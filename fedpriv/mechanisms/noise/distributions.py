@@ -4,6 +4,7 @@ The samplers work in floating point, so they only approximate the distributions 
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,46 +12,52 @@ import numpy as np
 
 from fedpriv.accounting import events
 from fedpriv.accounting.events import Event
-from fedpriv.core.errors import InputError
+from fedpriv.core.capabilities import Capability, Component, Need
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms.noise.server_noise import Independent, Process
-from fedpriv.mechanisms.noise.spending import Even
+from fedpriv.mechanisms.noise.server_noise import IndependentNoise, ServerNoise
+from fedpriv.mechanisms.noise.spending import EvenSpending
 from fedpriv.mechanisms.samplers import Sampler, Schedule
 
 
 @dataclass(frozen=True)
-class Setting:
+class NoiseContext:
     """The parts of a run that noise may depend on."""
 
     schedule: Schedule
     sampler: Sampler
-    turn_cap: int | None
-    spending: Even
-    adaptive_clip: bool
+    participation_cap: int | None
+    spending: EvenSpending
+    clip_coordinates: int
+    """Those that the clipper adds to an update."""
 
 
-class Noise:
-    """A part of the `noise` group."""
+class Noise(Component):
+    """A component of the `noise` group."""
 
-    norm_order: ClassVar[int] = 2
-    """The norm in which updates must be clipped."""
-    needs_turn_cap: ClassVar[bool] = False
+    needs_participation_cap: ClassVar[bool] = False
+
+    def needs(self) -> Iterable[Need]:
+        yield Need(
+            Capability.L2_SENSITIVITY | Capability.JOINT_NORM,
+            "noise={noise} needs updates clipped in the L1 norm, which clip={clip} cannot do: use clip=fixed.",
+        )
 
     def default_accountant(self, needs_delta: bool) -> str:
         return "rdp"
 
-    def filled(self, setting: Setting) -> dict[str, Any]:
+    def filled(self, context: NoiseContext) -> dict[str, Any]:
         """Values for its own null keys."""
         return {}
 
-    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
-        """This noise as the server adds it."""
-        raise InputError("This `noise` is shared among clients: use privacy=distributed, or noise=gaussian.")
+    def server_noise(self, noise_multiplier: float, sensitivity: float, context: NoiseContext) -> ServerNoise:
+        """With `REAL_NOISE`: this noise as the server adds it."""
+        raise NotImplementedError
 
 
 class RealNoise(Noise):
     """Drawn afresh by one party: the server, or a client for its own vector."""
 
+    provides = Capability.REAL_NOISE | Capability.INDEPENDENT_NOISE
     spread: ClassVar[float] = 1.0
     """The std at scale 1."""
 
@@ -62,12 +69,16 @@ class RealNoise(Noise):
     ) -> tuple[np.ndarray, Event]:
         raise NotImplementedError
 
-    def process(self, noise_multiplier: float, sensitivity: float, setting: Setting) -> Process:
-        return Independent(self, noise_multiplier, sensitivity, setting.spending, setting.schedule.rounds)
+    def server_noise(self, noise_multiplier: float, sensitivity: float, context: NoiseContext) -> ServerNoise:
+        return IndependentNoise(
+            self, noise_multiplier, sensitivity, context.spending, context.schedule.rounds
+        )
 
 
 @dataclass(frozen=True)
 class GaussianNoise(RealNoise):
+    provides = RealNoise.provides | Capability.GAUSSIAN | Capability.L2_SENSITIVITY
+
     def event(self, scale: float, sensitivity: float) -> Event:
         return events.Gaussian(scale / sensitivity)
 
@@ -81,7 +92,6 @@ class GaussianNoise(RealNoise):
 class LaplaceNoise(RealNoise):
     """Pure ε-DP for vectors clipped in L1 (Dwork et al. 2006). The multiplier is the Laplace scale."""
 
-    norm_order = 1
     spread = math.sqrt(2)
 
     def default_accountant(self, needs_delta: bool) -> str:
@@ -109,6 +119,8 @@ class Shares:
 
 
 class IntegerNoise(Noise):
+    provides = Capability.DIVISIBLE_NOISE | Capability.INDEPENDENT_NOISE | Capability.L2_SENSITIVITY
+
     def sum_event(self, shares: Shares) -> Event:
         raise NotImplementedError
 

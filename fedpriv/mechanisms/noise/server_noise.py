@@ -1,15 +1,16 @@
-"""The server's noise over a whole run."""
+"""The server's noise over all the rounds of a phase."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from fedpriv.accounting.events import Event, Repeated, Together
 from fedpriv.core.randomness import SecretStream
-from fedpriv.mechanisms.noise.spending import Even, State
+from fedpriv.core.vectors import Arrays
+from fedpriv.mechanisms.noise.spending import EvenSpending
 
 if TYPE_CHECKING:
     from fedpriv.mechanisms.noise.distributions import RealNoise
@@ -18,10 +19,20 @@ Wrap = Callable[[Event], Event]
 """From a round's event to what it is charged as, such as that event on a secret sample."""
 
 
-class Process(Protocol):
+class ParticipationPattern(NamedTuple):
+    """The limits on a client's participations that an analysis rests on."""
+
+    gap: int
+    most: int
+
+    def allows(self, number: int, earlier: Collection[int]) -> bool:
+        return len(earlier) < self.most and all(abs(number - other) >= self.gap for other in earlier)
+
+
+class ServerNoise(Protocol):
     @property
-    def correlated(self) -> bool:
-        """Whether its events already cover every turn that a client may take, so that everyone pays them."""
+    def pattern(self) -> ParticipationPattern | None:
+        """Set where its events cover all of a client's participations at once, so that everyone pays them."""
 
     @property
     def std(self) -> float:
@@ -32,31 +43,31 @@ class Process(Protocol):
         """The std of one coordinate's noise, summed over all the rounds."""
 
     @property
-    def turn(self) -> Event:
+    def participation(self) -> Event:
         """The most that taking part once can cost."""
 
-    def planned(self, number: int, state: State) -> Event: ...
+    def planned(self, number: int, state: Arrays) -> Event: ...
 
     def first(self, count: int, wrap: Wrap) -> Event:
         """The first `count` rounds together."""
 
     def add(
-        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
-    ) -> tuple[np.ndarray, State, Event]:
+        self, exact: np.ndarray, number: int, state: Arrays, stream: SecretStream
+    ) -> tuple[np.ndarray, Arrays, Event]:
         """The noisy sum, changes to the state, and the noise that was drawn."""
 
 
 @dataclass(frozen=True)
-class Independent:
+class IndependentNoise:
     """Fresh noise in each round."""
 
     noise: "RealNoise"
     noise_multiplier: float
     sensitivity: float
-    spending: Even
+    spending: EvenSpending
     rounds: int
 
-    correlated = False
+    pattern = None
 
     @property
     def std(self) -> float:
@@ -70,10 +81,10 @@ class Independent:
         )
 
     @property
-    def turn(self) -> Event:
+    def participation(self) -> Event:
         return self._event(self.spending.least)
 
-    def planned(self, number: int, state: State) -> Event:
+    def planned(self, number: int, state: Arrays) -> Event:
         return self._event(self.spending.factor(number, self.rounds, state))
 
     def first(self, count: int, wrap: Wrap) -> Event:
@@ -83,8 +94,8 @@ class Independent:
         )
 
     def add(
-        self, exact: np.ndarray, number: int, state: State, stream: SecretStream
-    ) -> tuple[np.ndarray, State, Event]:
+        self, exact: np.ndarray, number: int, state: Arrays, stream: SecretStream
+    ) -> tuple[np.ndarray, Arrays, Event]:
         scale = self.noise_multiplier * self.spending.factor(number, self.rounds, state)
         noise, event = self.noise.draw(len(exact), scale, self.sensitivity, stream)
         noisy = exact + noise

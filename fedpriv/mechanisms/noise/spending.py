@@ -1,20 +1,20 @@
 """How the budget is spread over the rounds: a factor on each round's central noise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from annotated_types import Interval
 
-from fedpriv.core.checks import between
-
-State = Mapping[str, np.ndarray]
+from fedpriv.core.capabilities import Capability, Component, Need
+from fedpriv.core.vectors import Arrays
 
 
 @dataclass(frozen=True)
-class Even:
-    uneven: ClassVar[bool] = False
+class EvenSpending(Component):
+    provides = Capability.EVEN_SPENDING
     filtered: ClassVar[bool] = False
     """Whether the factors depend on what the run releases, so that only a privacy filter bounds the cost."""
 
@@ -22,36 +22,48 @@ class Even:
     def least(self) -> float:
         return 1.0
 
-    def factor(self, number: int, rounds: int, state: State) -> float:
+    def factor(self, number: int, rounds: int, state: Arrays) -> float:
         return 1.0
 
     def planned(self, count: int, rounds: int) -> dict[float, int]:
         """How many of the first `count` rounds have each factor."""
         return {1.0: count}
 
-    def observe(self, noisy: np.ndarray, std: float, number: int, rounds: int, state: State) -> State:
+    def observe(self, noisy: np.ndarray, std: float, number: int, rounds: int, state: Arrays) -> Arrays:
         """Changes to the state, from a round's released sum."""
         return {}
 
 
 @dataclass(frozen=True)
-class Scheduled(Even):
+class _UnevenSpending(EvenSpending):
+    provides = Capability(0)
+
+    def needs(self) -> Iterable[Need]:
+        yield Need(
+            Capability.SECRET_SAMPLE | Capability.UNPROTECTED,
+            "spending={spending} needs every user to pay for every round: use privacy=central with "
+            "sampler=poisson or fixed, or spending=even.",
+        )
+        if self.filtered:
+            yield Need(
+                Capability.NO_DPSGD,
+                "spending={spending} stops at a round that depends on the data, which DP-SGD's account does not "
+                "cover: use spending=even or schedule.",
+            )
+
+
+@dataclass(frozen=True)
+class ScheduledSpending(_UnevenSpending):
     """The noise moves geometrically, in equal stages fixed beforehand, to `ratio` times its first value."""
 
-    ratio: float = 0.5
-    stages: int = 4
-
-    uneven = True
-
-    def __post_init__(self) -> None:
-        between("spending.ratio", self.ratio, 0.01, 100)
-        between("spending.stages", self.stages, 2, 32)
+    ratio: Annotated[float, Interval(ge=0.01, le=100)] = 0.5
+    stages: Annotated[int, Interval(ge=2, le=32)] = 4
 
     @property
     def least(self) -> float:
         return min(1.0, self.ratio)
 
-    def factor(self, number: int, rounds: int, state: State) -> float:
+    def factor(self, number: int, rounds: int, state: Arrays) -> float:
         return self._of_stage((number - 1) * self.stages // rounds)
 
     def planned(self, count: int, rounds: int) -> dict[float, int]:
@@ -67,7 +79,7 @@ class Scheduled(Even):
 
 
 @dataclass(frozen=True)
-class Adaptive(Even):
+class AdaptiveSpending(_UnevenSpending):
     """Spends little while the released sums stand out from their noise, and more once they do not, in the
     manner of DP-AGD (Lee and Kifer 2018). It looks at released values only.
 
@@ -75,25 +87,20 @@ class Adaptive(Even):
     guarantee is the filter's cap, however little of it a particular run used.
     """
 
-    start: float = 1.5
-    floor: float = 0.5
+    start: Annotated[float, Interval(ge=1, le=10)] = 1.5
+    floor: Annotated[float, Interval(ge=0.1, le=1)] = 0.5
 
-    uneven = True
     filtered = True
     _STEP: ClassVar[float] = 0.97
-
-    def __post_init__(self) -> None:
-        between("spending.start", self.start, 1, 10)
-        between("spending.floor", self.floor, 0.1, 1)
 
     @property
     def least(self) -> float:
         return self.floor
 
-    def factor(self, number: int, rounds: int, state: State) -> float:
+    def factor(self, number: int, rounds: int, state: Arrays) -> float:
         return max(self.floor, self.start * self._STEP ** int(state.get("server.spending_steps", 0)))
 
-    def observe(self, noisy: np.ndarray, std: float, number: int, rounds: int, state: State) -> State:
+    def observe(self, noisy: np.ndarray, std: float, number: int, rounds: int, state: Arrays) -> Arrays:
         factor = self.factor(number, rounds, state)
         used = float(state.get("server.spending_used", 0.0)) + factor**-2  # in rounds of even spending
         drowned = float(np.square(noisy).mean()) / std**2 - 1 < 2 * math.sqrt(2 / len(noisy))

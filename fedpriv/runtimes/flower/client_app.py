@@ -21,17 +21,17 @@ class Step(Protocol):
 
 
 def make_client_app(step_for: Callable[[str, Context], Step], app: ClientApp | None = None) -> ClientApp:
-    """`step_for` is given the server's briefing, and returns whatever plays this node's client."""
+    """`step_for` is given the server's run configuration, and returns whatever plays this node's client."""
     app = app or ClientApp()
 
     @app.train("fedpriv")
     def take_part(message: Message, context: Context) -> Message:
         try:
-            request, brief = records.read_request(message.content)
+            request, configuration = records.read_request(message.content)
             client = int(request.clients[0])
             kept = context.state.config_records.get("fedpriv", ConfigRecord()).get("memory")
             memory = {client: kept} if isinstance(kept, bytes) else {}
-            reply = step_for(brief, context).handle(request, memory)
+            reply = step_for(configuration, context).handle(request, memory)
             if client in memory:
                 context.state["fedpriv"] = ConfigRecord({"memory": memory[client]})
             return Message(records.write_reply(reply), reply_to=message)

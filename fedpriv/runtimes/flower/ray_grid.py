@@ -32,8 +32,8 @@ class NodeHandler:
 
     def __init__(self, job: ClientJob) -> None:
         step = ClientStep(job)
-        self._app = make_client_app(lambda brief, context: step)
-        self.description = step.trainer.description
+        self._app = make_client_app(lambda configuration, context: step)
+        self.description = step.query.description
 
     def __call__(self, batch: list[Delivery]) -> list[Delivery]:
         return [(self._app(message, context), context) for message, context in batch]
@@ -46,7 +46,10 @@ class RayGrid(Grid):
         self._replies: dict[str, Message] = {}
         self._ids = map(str, itertools.count())
         self.nodes = range(_FIRST_NODE, _FIRST_NODE + population)
-        self.description = pool.description
+
+    @property
+    def description(self) -> str:
+        return self._pool.description
 
     def set_run(self, run: Run) -> None:
         self._run = run

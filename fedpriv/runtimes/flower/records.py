@@ -15,7 +15,8 @@ from fedpriv.federation.messages import Reply, Request
 from fedpriv.planning.plan import Plan
 from fedpriv.secagg.base import Answer
 
-FORMAT = 1
+FORMAT = 2
+"""A request that needs nothing of format 2, which added phases, is written as format 1 for older devices."""
 ROUND_MESSAGE = "train.fedpriv"
 OFFER = "offer"
 """A stage outside any round, which asks a device whether it would take part."""
@@ -24,7 +25,7 @@ _PLACES = ("path", "schema", "checkpoint", "backbone")
 _RAW = "fedpriv.raw"
 
 
-def briefing(plan: Plan, data: FederatedData) -> str:
+def run_configuration(plan: Plan, data: FederatedData) -> str:
     """What a client needs to assemble the plan for itself. It holds no secret seed and no path."""
     values = plan.settings.values
     settings = {key: without_paths(value) for key, value in values.items() if key not in _SERVER_ONLY}
@@ -42,39 +43,43 @@ def without_paths(part: Any) -> Any:
 def request_arrays(request: Request) -> ArrayRecord:
     """The part of a request that all its clients share."""
     arrays = {f"state.{name}": Array(np.asarray(value)) for name, value in request.state.items()}
-    if request.weights is not None:
-        arrays["weights"] = Array(request.weights)
-    return ArrayRecord(arrays)
+    return ArrayRecord(arrays | {name: Array(value) for name, value in request.broadcast.items()})
 
 
-def write_request(request: Request, client: int, arrays: ArrayRecord, brief: str) -> RecordDict:
+def write_request(request: Request, client: int, arrays: ArrayRecord, configuration: str) -> RecordDict:
     header: dict[str, Any] = {
-        "format": FORMAT,
+        "format": FORMAT if request.phase or '"phases": [' in configuration else 1,
+        "phase": request.phase,
         "round": request.round,
         "stage": request.stage,
         "client": client,
-        "brief": brief,
+        "brief": configuration,
     }
+    if client in request.client_state:
+        header["client_state"] = request.client_state[client]
     personal = request.personal.get(client, b"")
     return RecordDict({"request": ConfigRecord({**header, "personal": personal}), "arrays": arrays})
 
 
 def read_request(content: RecordDict) -> tuple[Request, str]:
-    """The request and its briefing. Raises on anything malformed."""
+    """The request and its run configuration. Raises on anything malformed."""
     header: Mapping[str, Any] = content.config_records["request"]
-    if header["format"] != FORMAT:
+    if header["format"] not in (1, FORMAT):
         raise ValueError("unknown message format")
     arrays = {name: array.numpy() for name, array in content.array_records["arrays"].items()}
-    weights = arrays.pop("weights", None)
-    state = {name.removeprefix("state."): value for name, value in arrays.items()}
+    state = {
+        name.removeprefix("state."): arrays.pop(name) for name in list(arrays) if name.startswith("state.")
+    }
     client = int(header["client"])
     request = Request(
         int(header["round"]),
         str(header["stage"]),
         np.array([client]),
         {client: header["personal"]},
-        weights,
+        arrays,
         state,
+        int(header.get("phase", 0)),
+        {client: header["client_state"]} if "client_state" in header else {},
     )
     return request, str(header["brief"])
 
@@ -83,6 +88,8 @@ def write_reply(reply: Reply) -> RecordDict:
     """The bounded vector or protocol message, and the noise drawn. Diagnostics stay behind."""
     drawn = {account: events.to_json(event) for account, event in reply.events.items()}
     content = RecordDict({"events": ConfigRecord({**drawn})})
+    for state in reply.client_state.values():
+        content["simulation"] = ConfigRecord({"client_state": state})
     if (total := reply.answer.total) is not None:
         data = total.astype(total.dtype.newbyteorder("<")).tobytes()
     elif reply.answer.personal:
@@ -102,9 +109,11 @@ def read_reply(content: RecordDict, client: int, bits: int | None) -> Reply | No
             account: events.from_json(str(text)) for account, text in content.config_records["events"].items()
         }
         ((name, array),) = content.array_records["arrays"].items()
+        kept = content.config_records.get("simulation", ConfigRecord()).get("client_state")
+        state = {client: kept} if isinstance(kept, bytes) else {}
         if name == "personal":
-            return Reply(Answer(clients, personal={client: array.data}), drawn)
+            return Reply(Answer(clients, personal={client: array.data}), drawn, None, state)
         kind = np.dtype(np.float32) if bits is None else unsigned_type(bits)
-        return Reply(Answer(clients, np.frombuffer(array.data, kind.newbyteorder("<"))), drawn)
+        return Reply(Answer(clients, np.frombuffer(array.data, kind.newbyteorder("<"))), drawn, None, state)
     except (KeyError, ValueError, TypeError):
         return None

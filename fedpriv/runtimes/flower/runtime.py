@@ -16,13 +16,15 @@ from fedpriv.runtimes.ray.runtime import RayRuntime
 @dataclass(frozen=True)
 class FlowerRuntime(RayRuntime):
     def execute(self, run: Run, watcher: Watcher) -> None:
-        with self._pool(ray_grid.NodeHandler, run.client_job()) as pool, ray_grid.server_identity():
-            simulated = ray_grid.RayGrid(pool, run.plan.schedule.population)
-            app = ServerApp()
+        def connect(grid: Grid) -> GridTransport:
+            pool.load(ray_grid.NodeHandler, run.client_job())
+            return GridTransport(grid, run, simulated.nodes, timeout=None, remote=False, simulated=True)
+
+        with self._pool(run) as pool, ray_grid.server_identity():
+            simulated, app = ray_grid.RayGrid(pool, run.plan.schedule.population), ServerApp()
 
             @app.main()
             def main(grid: Grid, context: Context) -> None:
-                transport = GridTransport(grid, run, simulated.nodes, timeout=None, remote=False)
-                PrivateStrategy(run, watcher, lambda _: transport).start(grid)
+                PrivateStrategy(run, watcher, connect).start(grid)
 
             app(simulated, Context(ray_grid.RUN_ID, ray_grid.SERVER_NODE, {}, RecordDict(), {}))

@@ -10,7 +10,6 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedpriv.core.errors import require
 from fedpriv.federation.messages import Transport
-from fedpriv.planning.statement import forecast
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Unwatched, Watcher
 from fedpriv.runtimes.flower.transport import GridTransport, find_nodes
@@ -26,8 +25,14 @@ class PrivateStrategy(Strategy):
     """
 
     def __init__(
-        self, run: Run, watcher: Watcher | None = None, connect: Callable[[Grid], Transport] | None = None
+        self,
+        run: Run,
+        watcher: Watcher | None = None,
+        connect: Callable[[Grid], Transport] | None = None,
+        simulated: bool = False,
     ) -> None:
+        """`connect` is called for each phase. By default the clients are the grid's own nodes."""
+        self._simulated = simulated
         self.run, self._watcher, self._connect = run, watcher or Unwatched(), connect
         self._transport: Transport | None = None
         self._metrics: MetricRecord | None = None
@@ -55,16 +60,12 @@ class PrivateStrategy(Strategy):
         )
         result = Result()
         with contextlib.nullcontext() if self.run.is_open else self.run:
-            self._transport = self._connect(grid) if self._connect else self._real_nodes(grid, timeout)
-            self._watcher.started(self._transport.description)
             while True:
-                number = self.run.ledger.rounds + 1
-                self.configure_train(number, result.arrays, ConfigRecord(), grid)
-                if self._metrics is None:
+                self._transport = self._connect(grid) if self._connect else self._real_nodes(grid, timeout)
+                self._watcher.started(self._transport.description)
+                self._run_phase(grid, result, evaluate_fn)
+                if not self.run.next_phase():
                     break
-                result.evaluate_metrics_serverapp[number] = self._metrics
-                if evaluate_fn and (scores := evaluate_fn(number, self._arrays())) is not None:
-                    self._metrics.update(scores)
             result.arrays = self._arrays()
         return result
 
@@ -97,12 +98,25 @@ class PrivateStrategy(Strategy):
         return None
 
     def summary(self) -> None:
-        for guarantee in forecast(self.run.plan):
+        for guarantee in self.run.job.forecast():
             logging.getLogger("flwr").info("At most %s", guarantee)
+
+    def _run_phase(
+        self, grid: Grid, result: Result, evaluate: Callable[[int, ArrayRecord], MetricRecord | None] | None
+    ) -> None:
+        while True:
+            number = self.run.ledger.rounds + 1
+            self.configure_train(number, result.arrays, ConfigRecord(), grid)
+            if self._metrics is None:
+                return
+            if self.run.phase.index == self.run.job.main:
+                result.evaluate_metrics_serverapp[number] = self._metrics
+                if evaluate and (scores := evaluate(number, self._arrays())) is not None:
+                    self._metrics.update(scores)
 
     def _arrays(self) -> ArrayRecord:
         return ArrayRecord(self.run.workload.model_with(self.run.weights).state_dict())
 
     def _real_nodes(self, grid: Grid, timeout: float) -> Transport:
         nodes = find_nodes(grid, self.run.plan.schedule.population, min(timeout, _NODES_SECONDS))
-        return GridTransport(grid, self.run, nodes, timeout, remote=True)
+        return GridTransport(grid, self.run, nodes, timeout, remote=True, simulated=self._simulated)

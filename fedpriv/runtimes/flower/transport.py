@@ -1,5 +1,6 @@
 """The coordinator's transport over any Flower `Grid`."""
 
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
@@ -14,14 +15,24 @@ from fedpriv.runtimes.flower import records
 
 
 class GridTransport:
-    """`nodes[c]` is the Flower node that plays client c."""
+    """`nodes[c]` is the Flower node that plays client c. It serves the run's current phase.
+
+    The server holds the state of `simulated` clients. It takes none from any other node.
+    """
 
     def __init__(
-        self, grid: Grid, run: Run, nodes: Sequence[int], timeout: float | None, remote: bool
+        self,
+        grid: Grid,
+        run: Run,
+        nodes: Sequence[int],
+        timeout: float | None,
+        remote: bool,
+        simulated: bool = False,
     ) -> None:
         self._grid, self._nodes, self._timeout = grid, nodes, timeout
-        self._brief = records.briefing(run.plan, run.workload.data)
-        self._bits = run.plan.summation.terms.bits
+        self._configuration = records.run_configuration(run.plan, run.workload.data)
+        self._bits = run.phase.summation.terms.bits
+        self._phase, self._simulated = run.phase.index, simulated
         self.remote = remote
         self.description = (
             f"Flower, one message for each client, on {getattr(grid, 'description', 'its Grid')}"
@@ -36,7 +47,7 @@ class GridTransport:
     def exchange(self, request: Request) -> Iterator[Reply]:
         for client, content in self._ask(request):
             if not isinstance(content, str) and (reply := records.read_reply(content, client, self._bits)):
-                yield reply
+                yield reply if self._simulated else dataclasses.replace(reply, client_state={})
 
     def _ask(self, request: Request) -> Iterator[tuple[int, RecordDict | str]]:
         """Each client that answered in time, with its content or the reason of its error."""
@@ -44,7 +55,7 @@ class GridTransport:
         waiting = {self._nodes[client]: client for client in request.clients.tolist()}
         messages = [
             Message(
-                records.write_request(request, client, arrays, self._brief),
+                records.write_request(request, client, arrays, self._configuration),
                 node,
                 records.ROUND_MESSAGE,
                 group_id=str(request.round),

@@ -1,6 +1,5 @@
 """Long-lived Ray actors that each hold one handler. The work of an actor that dies is done again."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,24 +35,26 @@ class _Worker:
 class WorkerPool:
     """The job, data included, lies once in the object store, and workers read its arrays in place."""
 
-    def __init__(self, factory: Factory, job: ClientJob, workers: int | None) -> None:
-        self.size, self._resources, device = _share_out(workers, job.device)
-        self._factory = factory
+    def __init__(self, workers: int | None, device: torch.device) -> None:
+        self.size, self._resources, self._device = _share_out(workers, device)
         self._ready: list[Any] = []
         self._starting: dict[Any, Any] = {}
-        self._trainer = ""
+        self._handler = ""
+
+    def load(self, factory: Factory, job: ClientJob) -> None:
+        """Give every worker a handler for this job, in place of any other."""
+        self._factory = factory
         try:
-            self._job = ray.put(dataclasses.replace(job, device=device))
+            self._job = ray.put(dataclasses.replace(job, device=self._device))
         except (TypeError, RayError) as error:
             raise _unloadable(error) from error
-        for _ in range(self.size):
+        running = [*self._ready, *self._starting.values()]
+        self._ready, self._starting = [], {actor.load.remote(factory, self._job): actor for actor in running}
+        for _ in range(self.size - len(running)):
             self._spawn()
+        self._admit(self.size)
 
     def __enter__(self) -> "WorkerPool":
-        with contextlib.ExitStack() as stack:
-            stack.push(self)
-            self._admit(self.size)
-            stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,7 +63,7 @@ class WorkerPool:
 
     @property
     def description(self) -> str:
-        return f"{self.size} Ray worker{'s' * (self.size > 1)}; {self._trainer}"
+        return f"{self.size} Ray worker{'s' * (self.size > 1)}; {self._handler}"
 
     @property
     def width(self) -> int:
@@ -125,7 +126,7 @@ class WorkerPool:
                     f"No Ray worker started in {_START_SECONDS} s: free some CPUs, or use runtime=inprocess."
                 )
             try:
-                self._trainer = ray.get(done[0])
+                self._handler = ray.get(done[0])
                 self._ready.append(self._starting.pop(done[0]))
             except RayError as error:
                 deaths += 1

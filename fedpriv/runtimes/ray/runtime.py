@@ -1,4 +1,4 @@
-"""Ray actors train blocks of clients, and return partial sums."""
+"""Ray actors compute the query on blocks of clients, and return partial sums."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedpriv.core.checks import between
+from fedpriv.core.vectors import Arrays
 from fedpriv.data.base import Clients
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.mechanisms.mechanism import State
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher, drive
-from fedpriv.runtimes.inprocess import torch_threads
+from fedpriv.runtimes.inprocess import Workers, torch_threads
 from fedpriv.runtimes.ray.session import INLINE_BYTES, ray_session, require_ray
 
 if TYPE_CHECKING:
-    from fedpriv.runtimes.ray.pool import Factory, WorkerPool
+    from fedpriv.runtimes.ray.pool import WorkerPool
 
 Memory = dict[int, bytes]
-Model = tuple[np.ndarray, State]
+Shared = tuple[Arrays, Arrays]
+"""A request's broadcast and its mechanism's state."""
 
 
 class _Handler:
@@ -29,17 +29,17 @@ class _Handler:
 
     def __init__(self, job: ClientJob) -> None:
         self._step = ClientStep(job)
-        self.description = self._step.trainer.description
+        self.description = self._step.query.description
 
-    def __call__(self, work: tuple[Request, Memory], model: Model | None = None) -> tuple[Reply, Memory]:
+    def __call__(self, work: tuple[Request, Memory], shared: Shared | None = None) -> tuple[Reply, Memory]:
         request, memory = work
-        if model is not None:
-            request = replace(request, weights=model[0], state=model[1])
+        if shared is not None:
+            request = replace(request, broadcast=shared[0], state=shared[1])
         return self._step.handle(request, memory), memory
 
 
 def balanced(clients: np.ndarray, sizes: np.ndarray, shards: int) -> list[np.ndarray]:
-    """Deal the clients out, largest first and back and forth, so that the shards hold about as many examples."""
+    """Partition the clients, largest first and back and forth, so that the shards hold about as many examples."""
     turn = np.arange(len(clients)) % (2 * shards)
     shard = np.minimum(turn, 2 * shards - 1 - turn)
     ranked = clients[np.argsort(-sizes, kind="stable")]
@@ -61,11 +61,10 @@ class RayTransport:
     def exchange(self, request: Request) -> Iterator[Reply]:
         count = self._pool.size if self._repeatable else self._pool.width
         shards = balanced(request.clients, self._clients.sizes(request.clients), count)
-        common: list[Model] = []
-        weights, state = request.weights, request.state
-        copies = len(shards) * sum(each.nbytes for each in (weights, *state.values()) if each is not None)
-        if weights is not None and copies > INLINE_BYTES:
-            common, request = [(weights, state)], replace(request, weights=None, state={})
+        common: list[Shared] = []
+        shared = request.broadcast, request.state
+        if len(shards) * sum(array.nbytes for arrays in shared for array in arrays.values()) > INLINE_BYTES:
+            common, request = [shared], replace(request, broadcast={}, state={})
         work = [(request.to(shard), self._recall(shard)) for shard in shards]
         for reply, memory in self._pool.map(work, *common):
             self._memory.update(memory)
@@ -77,24 +76,25 @@ class RayTransport:
 
 @dataclass(frozen=True)
 class RayRuntime:
-    workers: int | None = None
+    workers: Workers | None = None
     address: str | None = None
 
     def __post_init__(self) -> None:
-        between("runtime.workers", self.workers, 1, 4096)
         require_ray()
 
     def execute(self, run: Run, watcher: Watcher) -> None:
-        job = run.client_job()
-        with self._pool(_Handler, job) as pool:
-            seeded = run.plan.settings.top.seed is not None
-            drive(run, RayTransport(pool, job.clients, repeatable=seeded), watcher)
+        def connect() -> RayTransport:
+            pool.load(_Handler, job := run.client_job())
+            return RayTransport(pool, job.clients, repeatable=run.plan.settings.top.seed is not None)
+
+        with self._pool(run) as pool:
+            drive(run, connect, watcher)
 
     @contextlib.contextmanager
-    def _pool(self, factory: "Factory", job: ClientJob) -> Iterator["WorkerPool"]:
+    def _pool(self, run: Run) -> Iterator["WorkerPool"]:
         # The coordinator keeps to one thread, or its idle threads would spin on the workers' cores.
         with ray_session(self.address), torch_threads(1):
             from fedpriv.runtimes.ray.pool import WorkerPool
 
-            with WorkerPool(factory, job, self.workers) as pool:
+            with WorkerPool(self.workers, run.workload.device) as pool:
                 yield pool

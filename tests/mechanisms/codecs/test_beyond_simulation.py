@@ -25,7 +25,7 @@ def test_a_device_sends_a_coded_update_and_charges_all_that_the_server_will_spen
     asked = replace(request(), state=shared(plan.mechanism.initial_state()))
     answer = device(tmp_path, min_cohort=1).step(briefing(*settings)).handle(asked).answer
     total = plan.summation.collect(np.arange(1), b"", lambda *_: [answer])
-    assert total.any() and total.shape == (plan.placement.length,)
+    assert total.any() and total.shape == (plan.trust_model.length,)
     (cost,) = costs(tmp_path)
     assert cost.event("user") == plan.server_event
     assert isinstance(plan.server_event, Together) == (codec in ("top_k", "sparse_vector"))

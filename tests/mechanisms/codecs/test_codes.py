@@ -30,14 +30,14 @@ def round_trip(plan, update, state=None, number=1):
     return release_of(plan, update[None] * plan.schedule.expected_cohort, state, number)
 
 
-def prepared(plan, state, number=1, guide=None):
-    return plan.mechanism.prepare(state, streams_of(plan, number), guide)
+def prepared(plan, state, number=1, public_updates=None):
+    return plan.mechanism.prepare(state, streams_of(plan, number), public_updates)
 
 
 @pytest.mark.parametrize("codec", ["projection", "freezing"])
 def test_a_sketch_is_unbiased_and_keeps_the_norm(codec):
     plan, update = plan_of(f"codec={codec}", *CLEAR, shapes=((13, 17),)), normal(221)
-    assert plan.placement.length == 22
+    assert plan.trust_model.length == 22
     estimates = torch.stack([round_trip(plan, update, number=n).estimate for n in range(1, 401)])
     assert (estimates.mean(0) - update).norm() / update.norm() == pytest.approx(3 / 20, rel=0.25)
     sent = [total_of(plan, update[None], {}, streams_of(plan, n))[0] for n in range(100)]
@@ -53,7 +53,7 @@ def test_projection_spreads_a_spike_and_handles_a_million_weights():
 def test_low_rank_finds_the_directions_of_the_released_updates():
     plan = plan_of("codec=low_rank", *CLEAR)
     update = torch.cat([(normal(40, 2) @ normal(2, 50, seed=1)).flatten(), normal(50)])
-    assert plan.placement.length == 2 * (40 + 50) + 50
+    assert plan.trust_model.length == 2 * (40 + 50) + 50
     state, errors = plan.mechanism.initial_state(), []
     for number in range(1, 21):
         release = round_trip(plan, update, prepared(plan, state, number), number)
@@ -67,7 +67,7 @@ def test_sparse_low_rank_prefers_the_units_that_moved_and_starves_none():
     history = np.zeros(2050, np.float32)
     history[:2000].reshape(40, 50)[:, :10] = 1
     marks = [prepared(plan, {"server.codec_history": history}, n)["codec.right_units.0"] for n in range(60)]
-    assert plan.placement.length == 2 * (16 + 20) + 50 and set(np.sum(marks, 1)) == {20}
+    assert plan.trust_model.length == 2 * (16 + 20) + 50 and set(np.sum(marks, 1)) == {20}
     assert np.mean(marks, 0)[:10].min() > 0.6 and 0 < np.mean(marks, 0)[10:].min() < 0.4
 
 
@@ -84,7 +84,7 @@ def test_adadp_moves_noise_to_the_coordinates_that_carry_the_updates():
 
 def test_the_subspace_is_that_of_the_guide():
     plan, span = plan_of("codec=subspace", "codec.dimension=8", *CLEAR), normal(5, 2050)
-    state = prepared(plan, {}, guide=lambda: normal(30, 5, seed=1) @ span)
+    state = prepared(plan, {}, public_updates=lambda: normal(30, 5, seed=1) @ span)
     assert torch.allclose(round_trip(plan, span[0], state).estimate, span[0], atol=1e-3)
     assert round_trip(plan, normal(2050, seed=2), state).estimate.norm() < 5
 
@@ -137,7 +137,7 @@ def test_what_clients_are_sent_depends_on_private_data_only_through_releases(cod
 def test_no_state_from_a_hostile_server_breaks_the_clip(monkeypatch, codec, held):
     monkeypatch.setattr(recoding, "_MOST_HELD", 1 << 25 if held else 0)
     plan = plan_of(*f"codec={codec}".split(), PUBLIC, "secagg=none")
-    honest = shared(prepared(plan, plan.mechanism.initial_state(), guide=lambda: normal(9, 2050)))
+    honest = shared(prepared(plan, plan.mechanism.initial_state(), public_updates=lambda: normal(9, 2050)))
     largest = 0.0
     for key in honest:
         for factor in (np.nan, np.inf, 1e300, 1e18, 1e6, 1e-6, 1e-25, 0.0, -1.0):

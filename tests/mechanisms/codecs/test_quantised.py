@@ -41,15 +41,15 @@ def test_under_local_dp_it_rounds_the_very_vector_that_would_have_been_sent(nois
     for codec in (("codec=quantised", "codec.bits=8"), ("secagg=none",)):
         plan = plan_of("privacy=local", f"noise={noise}", *codec)
         total, events = total_of(plan, torch.ones(1, 2050), {"clip_norm": np.array(0.2)}, streams_of(plan))
-        seen.append(plan.placement.read(total, streams_of(plan)))
-        assert events == {plan.placement.client_event}
+        seen.append(plan.trust_model.read(total, streams_of(plan)))
+        assert events == {plan.trust_model.client_event}
     assert np.linalg.norm(seen[0] - seen[1]) < 0.03 * np.linalg.norm(seen[1])
 
 
 @pytest.mark.parametrize(("sampler", "most"), [("poisson", 1000), ("min_separation", 100)])
 def test_the_largest_cohort_cannot_wrap_the_sum(sampler, most):
     plan = plan_of("codec=quantised", "secagg=simulated", f"sampler={sampler}", shapes=((64,),))
-    assert 2 ** (plan.placement.bits - 2) <= 3 * most < 2 ** (plan.placement.bits - 1)
+    assert 2 ** (plan.trust_model.bits - 2) <= 3 * most < 2 ** (plan.trust_model.bits - 1)
 
 
 def test_a_run_counts_a_tenth_of_the_bytes_and_trains_alike_under_every_summation(tmp_path):

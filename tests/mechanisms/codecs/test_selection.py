@@ -58,12 +58,12 @@ def threshold_law(excess, rho):
 
 
 def check_distribution(codec):
-    """What the server's process releases follows the law that the event which it emits pays for."""
+    """What the server releases follows the law that the event which it emits pays for."""
     settings = (f"codec={codec}", "codec.keep=0.5", "codec.peak=1", "clip=fixed", "cohort=12")
-    process = plan_of(*settings, "privacy.noise_multiplier=0.5", shapes=((4,),)).placement.process
+    server_noise = plan_of(*settings, "privacy.noise_multiplier=0.5", shapes=((4,),)).trust_model.server_noise
     exact, secret, seen = np.array([0.0, -1.5, 2.5, -4.0]), SecretStream.create(0), Counter()
     for draw in range(DRAWS):
-        released, _, event = process.add(exact, 1, {}, secret.child(draw))
+        released, _, event = server_noise.add(exact, 1, {}, secret.child(draw))
         seen[frozenset(np.flatnonzero(released).tolist())] += 1
     rho, limit = event.events[1].rho, 1 / 4**0.5
     if codec == "top_k":
@@ -114,7 +114,7 @@ def check_charge(folder, codec):
         folder, f"codec={codec}", "codec.share=0.25", "privacy.epsilon=2", "cohort=100", "rounds=4"
     )
     z, guarantee = run.plan.settings.privacy.noise_multiplier, run.summary["guarantees"][0]
-    # Two turns each, and a third as much ρ again for the selection.
+    # Two participations each, and a third as much ρ again for the selection.
     whole = accountant.epsilon([ev.Concentrated(2 / (2 * z**2) / 0.75)], guarantee["delta"])
     assert guarantee["epsilon"] == pytest.approx(whole) == pytest.approx(2, rel=2e-3)
 

@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.cli import main
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.pate.gnmax import ConfidentGnMax
-from fedpriv.pate.run import PateRun
+from fedpriv.mechanisms.gnmax import ConfidentGnMax
 from fedpriv.planning.settings import Settings
+from fedpriv.queries.vote import Vote
 from fedpriv.runs.folder import Destination
+from fedpriv.runs.pate import PateRun
 from fedpriv.runs.workload import load_workload, with_public_seed
-from fedpriv.runtimes.base import Unwatched
 from tests import support
+from tests.support import finish
 
 BASE = ("data=synthetic", "data.test_examples=300", "client=100", "public.fraction=0.1", "train.epochs=2")
 OPTIONS = {"teachers": 70, "answers": 60, "threshold": 0.3, "student_epochs": 3, "student_lr": 0.03}
@@ -32,12 +33,6 @@ def settings(changes=None, **options):
 @pytest.fixture(scope="module")
 def workload():
     return load_workload(settings())
-
-
-def finish(run):
-    with run:
-        run.execute(Unwatched())
-    return run
 
 
 def weights(run):
@@ -108,16 +103,16 @@ def test_the_public_labels_are_not_used(unbroken, workload, tmp_path):
     assert torch.equal(weights(run), weights(unbroken))
 
 
-@pytest.mark.parametrize(("stage", "rounds"), [("_count", 0), ("_student", 1)])
+@pytest.mark.parametrize(("stage", "rounds"), [((Vote, "compute"), 0), ((PateRun, "_train_student"), 1)])
 def test_an_interrupted_run_resumes_and_pays_once(unbroken, workload, tmp_path, monkeypatch, stage, rounds):
     run = PateRun(settings(), workload, Destination(tmp_path))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PateRun, stage, stop)
+        patch.setattr(*stage, stop)
         finish(run)
     assert (run.summary["status"], run.summary["rounds"]) == ("interrupted", rounds)
     assert run.summary["guarantees"][0]["epsilon"] == rounds * unbroken.summary["guarantees"][0]["epsilon"]
     if rounds:
-        monkeypatch.setattr(ConfidentGnMax, "release", lambda *_: pytest.fail("the vote was held twice"))
+        monkeypatch.setattr(ConfidentGnMax, "add", lambda *_: pytest.fail("the vote was held twice"))
     resumed = finish(PateRun(run.plan.settings, workload, Destination(tmp_path, resume=True)))
     assert resumed.summary["guarantees"] == unbroken.summary["guarantees"]
     assert torch.equal(weights(resumed), weights(unbroken))
@@ -128,12 +123,12 @@ def test_nothing_is_released_without_its_charge(workload, tmp_path, monkeypatch,
     def full(*_):
         raise RunError("no space")
 
-    release = ConfidentGnMax.release
+    release = ConfidentGnMax.add
     if fault == "a full disk":
         monkeypatch.setattr(Ledger, "commit", full)
     else:
         quiet = ConfidentGnMax(120, 60, 0.1, 30.0, 0.1)
-        monkeypatch.setattr(ConfidentGnMax, "release", lambda _, *given: release(quiet, *given))
+        monkeypatch.setattr(ConfidentGnMax, "add", lambda _, *given: release(quiet, *given))
     run = PateRun(settings(), workload, Destination(tmp_path))
     with pytest.raises(RunError):
         finish(run)
@@ -152,7 +147,7 @@ def test_without_a_seed_the_noise_differs_though_all_that_is_stored_is_the_same(
 def test_given_noise_buys_as_many_answers_as_the_cap_allows(workload, tmp_path):
     given = settings({"privacy.noise_multiplier": 10.0}, answers=None, threshold=None)
     plan = PateRun(given, workload, Destination(tmp_path)).plan
-    assert plan.cost(plan.mechanism) <= 8 < plan.cost(plan.mechanism_with(plan.options.answers + 1, 10.0))
+    assert plan.cost(plan.gnmax) <= 8 < plan.cost(plan.mechanism_with(plan.options.answers + 1, 10.0))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +167,7 @@ def test_plans_that_cannot_work_are_refused(workload, tmp_path, changes, options
         PateRun(settings(changes, **options), workload, Destination(tmp_path))
 
 
-@pytest.mark.parametrize("override", ["rounds=5", "public.epochs=1", "runtime=flower", "pate.teacher=5"])
+@pytest.mark.parametrize("override", ["rounds=5", "public.epochs=1", "privacy=local", "pate.teacher=5"])
 def test_settings_that_cannot_apply_are_refused(tmp_path, capsys, override):
     assert main(["pate", override, f"output={tmp_path / 'run'}"]) == 2
     assert override.partition("=")[0] in capsys.readouterr().err

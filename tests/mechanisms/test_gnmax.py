@@ -1,9 +1,9 @@
 """The vote's privacy: its reference case, its contract, and an audit."""
 
-import dataclasses
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,18 +11,23 @@ import torch
 from scipy import stats
 
 from fedpriv.accounting.accountant import epsilon
-from fedpriv.algorithms.settings import LocalTraining
-from fedpriv.core.randomness import PublicStream, SecretStream
+from fedpriv.accounting.events import Together
+from fedpriv.core.randomness import SecretStream
 from fedpriv.core.task import TaskSpec
-from fedpriv.data.base import ArrayClients, FederatedData
+from fedpriv.data.base import ArrayClients, Examples, FederatedData
+from fedpriv.federation.coordinator import opening
+from fedpriv.federation.exchange import RoundExchange
+from fedpriv.federation.messages import Request
+from fedpriv.mechanisms.gnmax import ConfidentGnMax
 from fedpriv.mechanisms.noise.distributions import GaussianNoise
 from fedpriv.models import tasks
-from fedpriv.pate.gnmax import ConfidentGnMax
-from fedpriv.pate.tally import Tally
-from fedpriv.pate.teachers import Teachers, assign
+from fedpriv.planning.settings import Settings
+from fedpriv.queries.vote import PooledTeachers
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.pate import PateRun
 from fedpriv.runs.workload import Workload
-from fedpriv.secagg import AGGREGATIONS
-from fedpriv.secagg.base import SumTerms
+from fedpriv.runtimes.inprocess import InProcessTransport
+from tests.support import values
 
 USERS, QUERIES, CLASSES = 12, 7, 3
 SECRET = SecretStream.create(0)
@@ -38,14 +43,30 @@ def counts_with(label, size, teachers=None, secagg="simulated", lost=()):
     model = torch.nn.Linear(2, CLASSES)
     for parameter in model.parameters():
         torch.nn.init.zeros_(parameter)
-    workload = Workload(data, model, tasks.cross_entropy, torch.device("cpu"), (x[:4], y[:4]))
-    count, streams = teachers or USERS, (PublicStream.from_seed(0), SECRET)
-    training = LocalTraining(lr=0.1, batch_size=100)
-    voters = Teachers(workload, training, assign(USERS, teachers, SECRET), count, x[:QUERIES], *streams)
-    part = AGGREGATIONS.build({"name": secagg, "dropout": 0.2})
-    summation = part.summation(SumTerms(QUERIES * CLASSES, 4 if part.modular else None, 0, True), count)
-    tally = Tally(summation, voters.ballots, np.array(lost, np.int64), b"test")
-    return tally.count(count).reshape(QUERIES, CLASSES)
+    public = Examples(x[:QUERIES], y[:QUERIES])
+    workload = Workload(data, model, tasks.cross_entropy, torch.device("cpu"), (x[:4], y[:4]), public=public)
+    given = values(
+        "seed=0",
+        "public_seed=0",
+        f"secagg={secagg}",
+        *["secagg.dropout=0.2"] * (secagg != "none"),
+        "public.fraction=0.1",
+        "train.batch_size=100",
+    )
+    run = PateRun(
+        Settings(given | {"pate": {"teachers": teachers, "answers": QUERIES}}), workload, Destination(Path())
+    )
+    phase, transport = run.phase, InProcessTransport(run.client_job())
+    start, cohort = opening(phase, {}), np.arange(teachers or USERS)
+    request = Request(1, phase.summation.vector_stage, cohort, {}, phase.query.broadcast(start.server))
+    exchange = RoundExchange(phase, transport, request, SECRET)
+    exchange._lost = np.array(lost, np.int64)
+    return phase.summation.collect(cohort, phase.context(1), exchange).astype(float).reshape(QUERIES, CLASSES)
+
+
+def release(mechanism, counts, stream):
+    answers, _, event = mechanism.add(counts.ravel(), 1, {}, stream)
+    return SimpleNamespace(labels=answers.reshape(counts.shape).nonzero()[1], events=event.events)
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +84,8 @@ def keeps_its_contract(sensitivity):
     queries, cap, gap = 40_000, 10_000, 6.0
     mechanism = ConfidentGnMax(queries, cap, 4.0, 100.0, 7.0)
     counts = np.tile([100.0 - gap, 100.0 - 2 * gap], (queries, 1))
-    capped = mechanism.release(counts + 100, SECRET.child("capped"))
-    gated = mechanism.release(counts, SECRET.child("gated"))
+    capped = release(mechanism, counts + 100, SECRET.child("capped"))
+    gated = release(mechanism, counts, SECRET.child("gated"))
     with np.errstate(divide="ignore"):
         threshold_std = gap / stats.norm.isf(len(gated.labels) / queries)
         answer_std = gap / math.sqrt(2) / stats.norm.isf(capped.labels.mean())
@@ -73,7 +94,7 @@ def keeps_its_contract(sensitivity):
             (len(capped.labels), answer_std / sensitivity[0]),
         ]
     emitted = [(event.count, event.event.noise_multiplier) for event in gated.events]
-    same = gated.events == capped.events == mechanism.events and len(emitted) == len(measured)
+    same = gated.events == capped.events == mechanism.participation.events and len(emitted) == len(measured)
     return same and np.allclose(emitted, measured, rtol=0.05)
 
 
@@ -92,7 +113,7 @@ def test_reference_case():
     cases = json.loads((Path(__file__).parents[1] / "accounting" / "reference.json").read_text())
     case = next(case for case in cases if case["name"] == "pate_gnmax_sigma40")
     mechanism = ConfidentGnMax(case["steps"], case["steps"], case["noise_multiplier"], None, 0.0)
-    events = mechanism.release(np.zeros((case["steps"], 10)), SECRET).events
+    events = release(mechanism, np.zeros((case["steps"], 10)), SECRET).events
     assert epsilon(events, case["delta"], "rdp") == pytest.approx(case["epsilon"], rel=case["rel_tol"])
 
 
@@ -109,14 +130,16 @@ def test_the_contract_notices_missing_noise(sensitivity, monkeypatch, left, only
 
 @pytest.mark.parametrize("kept", [slice(0, 1), slice(1, 2)])
 def test_the_contract_notices_a_missing_charge(sensitivity, monkeypatch, kept):
-    release, planned = ConfidentGnMax.release, ConfidentGnMax.events
+    add, planned = ConfidentGnMax.add, ConfidentGnMax.participation
 
-    def cheaper(self, counts, stream):
-        answers = release(self, counts, stream)
-        return dataclasses.replace(answers, events=answers.events[kept])
+    def cheaper(*arguments):
+        answers, state, event = add(*arguments)
+        return answers, state, Together(event.events[kept])
 
-    monkeypatch.setattr(ConfidentGnMax, "release", cheaper)
-    monkeypatch.setattr(ConfidentGnMax, "events", property(lambda self: planned.fget(self)[kept]))
+    monkeypatch.setattr(ConfidentGnMax, "add", cheaper)
+    monkeypatch.setattr(
+        ConfidentGnMax, "participation", property(lambda self: Together(planned.fget(self).events[kept]))
+    )
     assert not keeps_its_contract(sensitivity)
 
 
@@ -125,7 +148,7 @@ def audited(mechanism, runs=1200, delta=1e-5):
     hits = []
     for world, row in enumerate(([10.0, 11.0], [11.0, 10.0])):
         counts = np.tile(row, (mechanism.queries, 1))
-        answers = [mechanism.release(counts, SECRET.child(world, run)).labels for run in range(runs)]
+        answers = [release(mechanism, counts, SECRET.child(world, run)).labels for run in range(runs)]
         hits.append(sum(labels.sum() > 0.7 * mechanism.answer_cap for labels in answers))
     caught = stats.binomtest(int(hits[0]), runs).proportion_ci().low
     mistaken = stats.binomtest(int(hits[1]), runs).proportion_ci().high
@@ -134,7 +157,7 @@ def audited(mechanism, runs=1200, delta=1e-5):
 
 def test_an_audit_stays_below_the_claim_unless_the_noise_is_cut(monkeypatch):
     mechanism = ConfidentGnMax(20, 10, 8.0, 5.0, 16.0)
-    claimed = epsilon(mechanism.events, 1e-5, "rdp")
+    claimed = epsilon(mechanism.participation.events, 1e-5, "rdp")
     assert 0.2 < audited(mechanism) < claimed
     silence(monkeypatch, 0.1)
     assert audited(mechanism) > claimed
@@ -154,6 +177,10 @@ def test_a_teacher_without_data_abstains():
 
 
 def test_a_users_teacher_does_not_depend_on_who_else_there_is():
-    few, many = assign(500, 10, SECRET), assign(5000, 10, SECRET)
+    def assign(users):
+        pooled = PooledTeachers.draw(SimpleNamespace(population=users, sizes=np.ones_like), 10, SECRET)
+        return np.repeat(np.arange(10), np.diff(pooled.offsets))[np.argsort(pooled.order)]
+
+    few, many = assign(500), assign(5000)
     assert (few == many[:500]).all()
     assert stats.chisquare(np.bincount(many, minlength=10)).pvalue > 0.001

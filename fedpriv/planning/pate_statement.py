@@ -1,9 +1,12 @@
 """A PATE plan in plain words."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from fedpriv.pate.plan import PatePlan
 from fedpriv.planning.statement import EXPERIMENT, Statement
+
+if TYPE_CHECKING:
+    from fedpriv.planning.pate import VotePlan
 
 _DROWNED = 0.25
 _NOT_COVERED = (
@@ -15,8 +18,8 @@ _NOT_COVERED = (
 )
 
 
-def statement(plan: PatePlan, data_caveats: Sequence[str]) -> Statement:
-    mechanism, pooled = plan.mechanism, plan.options.teachers is not None
+def statement(plan: "VotePlan", data_caveats: Sequence[str]) -> Statement:
+    mechanism, pooled = plan.gnmax, plan.options.teachers is not None
     whose = f"each of {plan.population:,} clients feeds one of {plan.teachers:,} teachers, drawn at random"
     whose = whose if pooled else f"each of {plan.population:,} clients trains its own teacher"
     noise = [
@@ -44,11 +47,11 @@ def statement(plan: PatePlan, data_caveats: Sequence[str]) -> Statement:
     )
 
 
-def advice(plan: PatePlan) -> list[str]:
+def advice(plan: "VotePlan") -> list[str]:
     """Reasons to expect a poor student, known before anything is spent."""
-    if plan.mechanism.noise_std <= _DROWNED * plan.teachers:
+    if plan.gnmax.noise_std <= _DROWNED * plan.teachers:
         return []
     return [
-        f"Noise of {plan.mechanism.noise_std:.3g} votes drowns those of {plan.teachers:,} teachers: use more "
+        f"Noise of {plan.gnmax.noise_std:.3g} votes drowns those of {plan.teachers:,} teachers: use more "
         "teachers, fewer pate.answers or a higher privacy.epsilon."
     ]

@@ -3,20 +3,33 @@
 import bisect
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, cast
 
 from fedpriv.accounting import accountant
-from fedpriv.accounting.accounts import Account, Charge, Guarantee
+from fedpriv.accounting.accounts import Account
 from fedpriv.accounting.events import Event, Gaussian
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.components import parse
 from fedpriv.core.errors import one_of, require
-from fedpriv.pate.gnmax import ConfidentGnMax
-from fedpriv.pate.options import MAX_COUNTS, MAX_TEACHERS, PateSettings
+from fedpriv.core.vectors import Layout
+from fedpriv.federation.phase import TRAINING
+from fedpriv.mechanisms.codecs.base import Identity
+from fedpriv.mechanisms.encodings import Counts, Floats
+from fedpriv.mechanisms.gnmax import ConfidentGnMax, OneVote
+from fedpriv.mechanisms.mechanism import Mechanism
+from fedpriv.mechanisms.personal_budgets import Tier
+from fedpriv.mechanisms.samplers import Amplification, PoissonSampler, Sampler, Schedule
+from fedpriv.mechanisms.trust_models import TrustedServer, TrustModel
+from fedpriv.planning import pate_statement
+from fedpriv.planning.job import Job, PhaseSettings
+from fedpriv.planning.pate_settings import MAX_COUNTS, MAX_TEACHERS, PateSettings
+from fedpriv.planning.plan import Plan
+from fedpriv.planning.planner import LOCAL_LR
 from fedpriv.planning.settings import Settings
-from fedpriv.runs.public import PublicSplit
-from fedpriv.runs.workload import Workload
-from fedpriv.secagg.base import Summation, SumTerms
+from fedpriv.planning.statement import Statement
 
 _NOISE_SHARE = 0.05
 """By default, as many answers are given as keep their noise at this share of the teachers,"""
@@ -25,12 +38,18 @@ _ANSWERS_A_CLASS = (10, 100)
 _QUERIES_AN_ANSWER = 2
 
 
-@dataclass(frozen=True)
-class PatePlan:
-    """Settings in which nothing is left to choose."""
+PHASE = "pate"
 
-    settings: Settings
-    classes: int
+
+@dataclass(frozen=True)
+class VotePlan(Plan):
+    """One round in which every teacher is a client. Its `layout` is a ballot's."""
+
+    name: str = PHASE
+
+    @property
+    def classes(self) -> int:
+        return self.layout.shapes[0][1]
 
     @cached_property
     def options(self) -> PateSettings:
@@ -46,17 +65,33 @@ class PatePlan:
         return self.options.teachers or self.population
 
     @cached_property
-    def account(self) -> Account:
+    def schedule(self) -> Schedule:
+        return Schedule(self.teachers, self.teachers, 1)
+
+    @property
+    def secret_sample(self) -> Amplification | None:
+        """So everyone pays, and no teacher's silence can decide whether there are answers at all."""
+        return self.sampler.amplification
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return PoissonSampler()
+
+    @cached_property
+    def accounts(self) -> tuple[Account, ...]:
         budget = self.settings.privacy
         assert budget.delta is not None and budget.accountant is not None
-        return Account(
-            "user", "user", ("others",), "replace_one", budget.delta, budget.accountant, budget.epsilon
+        return (
+            Account(
+                "user", "user", ("others",), "replace_one", budget.delta, budget.accountant, budget.epsilon
+            ),
         )
 
     @cached_property
-    def mechanism(self) -> ConfidentGnMax:
-        assert self.options.answers and self.settings.privacy.noise_multiplier
-        return self.mechanism_with(self.options.answers, self.settings.privacy.noise_multiplier)
+    def gnmax(self) -> ConfidentGnMax:
+        options, noise_std = self.options, self.settings.privacy.noise_multiplier
+        assert options.answers and options.queries and noise_std
+        return dataclasses.replace(self.mechanism_with(options.answers, noise_std), queries=options.queries)
 
     def mechanism_with(self, answers: int, noise_std: float) -> ConfidentGnMax:
         options = self.options
@@ -67,34 +102,53 @@ class PatePlan:
         return ConfidentGnMax(queries, answers, noise_std, threshold, options.threshold_noise * noise_std)
 
     @cached_property
-    def summation(self) -> Summation:
+    def trust_model(self) -> TrustModel:
         secagg = self.settings.secagg
-        bits = secagg.bits if secagg.modular else None
-        # Insisting means that no teacher's silence can decide whether there are answers at all.
-        terms = SumTerms(self.mechanism.queries * self.classes, bits, min_survivors=0, insist=True)
-        return secagg.summation(terms, self.teachers)
+        encoding = Counts(secagg.bits) if secagg.modular and secagg.bits else Floats()
+        return TrustedServer(self.layout.dimension, encoding, self.gnmax)
 
-    def charges(self, events: tuple[Event, ...]) -> list[Charge]:
-        """Everyone pays, whether or not their teacher votes."""
-        return [Charge(self.account.name, event, None) for event in events]
+    @cached_property
+    def mechanism(self) -> Mechanism:
+        return Mechanism(self.layout, Identity(), OneVote(self.layout), self.trust_model, expected_cohort=1)
 
-    def cost(self, mechanism: ConfidentGnMax) -> float:
-        return accountant.epsilon(mechanism.events, self.account.delta, self.account.accountant)
+    def cost(self, gnmax: ConfidentGnMax) -> float:
+        return accountant.epsilon([gnmax.participation], self.accounts[0].delta, self.accounts[0].accountant)
 
-    def forecast(self) -> list[Guarantee]:
-        return self.account.guarantees(self.cost(self.mechanism))
+    def _charged(self, tier: Tier, event: Event) -> Event:
+        """Everyone pays in full, whether or not their teacher votes."""
+        return event
+
+
+@dataclass(frozen=True)
+class PateJob(Job):
+    @property
+    def plan(self) -> VotePlan:
+        return cast(VotePlan, self.plans[0])
+
+    def statement(self, caveats: Sequence[str]) -> Statement:
+        return pate_statement.statement(self.plan, caveats)
+
+    def summary(self, status: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        plan, vote = self.plan, history[0] if history else {}
+        if status == "completed" and not vote["student_trained"]:
+            status = "interrupted" if vote["answered"] else "budget_exhausted"
+        sizes = {
+            "teachers": plan.teachers,
+            "queries": plan.gnmax.queries,
+            "answer_cap": plan.gnmax.answer_cap,
+        }
+        own = {"privacy": "pate", "sampler": None, "pate": {**sizes, "answered": vote.get("answered", 0)}}
+        return super().summary(status, history) | own
 
 
 def check(settings: Settings) -> None:
     """What can be refused before any data is read."""
-    options, split = parse(PateSettings, settings.values.get("pate", {}), "pate"), PublicSplit.of(settings)
+    options = parse(PateSettings, settings.values.get("pate", {}), "pate")
     require(
-        settings.name("privacy") == "central",
+        Capability.CENTRAL_NOISE in settings.privacy.provides,
         f"privacy={settings.name('privacy')} does not apply to PATE, whose server adds the noise: remove it.",
     )
-    one_of("privacy.accountant", settings.privacy.accountant, ("rdp", "pld"))
-    require(split.fraction > 0, "PATE's teachers vote on public data: set public.fraction above 0.")
-    require(not split.epochs, "PATE does not use the public labels: remove public.epochs.")
+    one_of("privacy.accountant", settings.privacy.accountant, accountant.ACCOUNTANTS)
     require(
         options.threshold is not None
         or options.queries is None
@@ -108,31 +162,29 @@ def check(settings: Settings) -> None:
     )
 
 
-def make_plan(settings: Settings, workload: Workload) -> PatePlan:
-    """Planning a plan's own settings again changes nothing."""
-    task, population = workload.data.task, workload.data.clients.population
-    require(
-        task.kind == "classification" and workload.example[1].ndim == 1,
-        "PATE's teachers vote for one class an example, which does not fit this task: use fedpriv simulate.",
-    )
-    assert workload.public is not None
-    plan = PatePlan(_sized(settings, workload, population), task.outputs)
-    queries, answers = _counted(plan, len(workload.public.x))
+def make_job(settings: Settings, population: int, classes: int, public: int) -> PateJob:
+    """`public` is the number of examples to vote on. Planning a plan's own settings again changes nothing."""
+    plan = VotePlan(_sized(settings, population), _ballot(1, classes))
+    queries, answers = _counted(plan, public)
     noise_std = plan.settings.privacy.noise_multiplier or _calibrated(plan, queries, answers)
     options = dataclasses.replace(plan.options, queries=queries, answers=answers)
     chosen = {"pate": dataclasses.asdict(options), "privacy.noise_multiplier": noise_std}
-    plan = PatePlan(plan.settings.changed(chosen), task.outputs)
-    cost, cap = plan.cost(plan.mechanism), plan.account.cap
+    plan = VotePlan(plan.settings.changed(chosen), _ballot(queries, classes))
+    cost, cap = plan.cost(plan.gnmax), plan.accounts[0].cap
     require(
         cost <= (cap or math.inf),
         f"{answers:,} answers to {queries:,} queries at privacy.noise_multiplier={noise_std:g} cost ε = {cost:.3g}, "
         f"more than privacy.epsilon={cap}: raise either, ask for fewer, or set privacy.epsilon=null for no cap.",
     )
     _ = plan.summation  # building it runs its own checks
-    return plan
+    return PateJob((PhaseSettings(PHASE, {"name": TRAINING}),), (plan,), 0)
 
 
-def _sized(settings: Settings, workload: Workload, population: int) -> Settings:
+def _ballot(queries: int, classes: int) -> Layout:
+    return Layout(("ballot",), ((queries, classes),))
+
+
+def _sized(settings: Settings, population: int) -> Settings:
     teachers = settings.values.get("pate", {}).get("teachers") or population
     require(
         teachers <= population, f"pate.teachers={teachers} is more than the {population:,} clients: lower it."
@@ -150,15 +202,14 @@ def _sized(settings: Settings, workload: Workload, population: int) -> Settings:
     defaults = {
         "privacy.delta": accountant.checked_delta("privacy.delta", settings.privacy.delta, population),
         "privacy.accountant": "rdp",
-        "train.lr": getattr(workload.model, "local_lr", 0.1),
+        "train.lr": LOCAL_LR,
     }
     if settings.secagg.modular:
-        tolerated = min(max(0.1, lost + 3 * math.sqrt(lost * (1 - lost) / teachers)), 0.9)
-        defaults |= {"secagg.bits": bits, "secagg.dropout": round(tolerated, 3)}
+        defaults |= {"secagg.bits": bits, "secagg.dropout": settings.secagg.tolerated_dropout(lost, teachers)}
     return settings.changed({"client": population, "cohort": population, "rounds": 1}).filled(defaults)
 
 
-def _counted(plan: PatePlan, public: int) -> tuple[int, int]:
+def _counted(plan: VotePlan, public: int) -> tuple[int, int]:
     """The number of queries, and the cap on answers."""
     options, given_noise = plan.options, plan.settings.privacy.noise_multiplier
     room = min(public, MAX_COUNTS // plan.classes)
@@ -173,7 +224,7 @@ def _counted(plan: PatePlan, public: int) -> tuple[int, int]:
     answers = options.answers
     if answers is None:
         most = options.queries or (room if options.threshold is None else max(room // _QUERIES_AN_ANSWER, 1))
-        noise_std, cap = given_noise or _NOISE_SHARE * plan.teachers, plan.account.cap or math.inf
+        noise_std, cap = given_noise or _NOISE_SHARE * plan.teachers, plan.accounts[0].cap or math.inf
         affordable = bisect.bisect_left(
             range(1, most + 1), True, key=lambda count: plan.cost(plan.mechanism_with(count, noise_std)) > cap
         )
@@ -182,9 +233,9 @@ def _counted(plan: PatePlan, public: int) -> tuple[int, int]:
     return min(plan.mechanism_with(answers, 1.0).queries, room), answers
 
 
-def _calibrated(plan: PatePlan, queries: int, answers: int) -> float:
+def _calibrated(plan: VotePlan, queries: int, answers: int) -> float:
     """Gaussian releases compose to one Gaussian, whose multiplier is the same for any number of answers."""
-    terms = plan.account
+    terms = plan.accounts[0]
     assert terms.cap is not None
     unit = dataclasses.replace(plan.mechanism_with(answers, 1.0), queries=queries)
     noise_std = (

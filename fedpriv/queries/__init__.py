@@ -1,0 +1,11 @@
+"""The queries that a phase can run."""
+
+from typing import TYPE_CHECKING
+
+from fedpriv.core.components import Registry
+
+if TYPE_CHECKING:
+    from fedpriv.queries.base import QuerySpec
+
+QUERIES: "Registry[QuerySpec]" = Registry("query", {"training": "fedpriv.queries.model_update:Training"})
+"""A device answers these and no others."""

@@ -1,0 +1,68 @@
+"""A query as a job names it: what the planner must know of it, and how to build it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from fedpriv.algorithms.dpsgd import DpSgd
+from fedpriv.algorithms.server import ServerOptimiser
+from fedpriv.algorithms.settings import LocalTraining
+from fedpriv.core.capabilities import Capability, Component, Need
+from fedpriv.core.task import TaskSpec
+from fedpriv.core.vectors import Layout
+from fedpriv.federation.query import Query
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedpriv.models.base import Loss
+
+
+@dataclass(frozen=True)
+class QueryContext:
+    """What a query is built from. None of it is private, except `example` in a simulation."""
+
+    task: TaskSpec
+    model: torch.nn.Module
+    loss: Loss
+    example: tuple[np.ndarray, np.ndarray]
+    """A small batch of the right shapes, on which to choose an engine."""
+    device: torch.device
+    train: LocalTraining
+    server: ServerOptimiser
+    dpsgd: DpSgd | None
+    rounds: int
+
+
+class QuerySpec(Component):
+    """A frozen dataclass of plain values, which are stored with the run and sent to devices."""
+
+    trains: ClassVar[bool] = False
+    """A job has one such phase. It takes the run's own settings, and the budget that the others leave."""
+    runs_dpsgd: ClassVar[bool] = False
+    """Whether it adds record-level noise itself. Any other query is then computed record by record."""
+    keeps_client_state: ClassVar[bool] = False
+
+    def needs(self) -> Iterable[Need]:
+        if self.keeps_client_state:
+            # In a fixed cohort, one client's participations change the others', and so their state.
+            yield Need(
+                Capability.NO_AMPLIFICATION | Capability.INDEPENDENT_SAMPLING,
+                "State kept by clients has no analysis under a secret fixed cohort: use sampler=poisson, or "
+                "privacy.amplification=false.",
+            )
+            yield Need(
+                Capability.NO_DPSGD,
+                "State kept by clients would carry records into later rounds without noise: use user-level DP alone.",
+            )
+
+    def layout(self, model: Layout, task: TaskSpec) -> Layout:
+        """Of the vector that a client computes."""
+        raise NotImplementedError
+
+    def build(self, context: QueryContext) -> Query:
+        raise NotImplementedError

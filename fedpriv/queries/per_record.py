@@ -1,0 +1,74 @@
+"""Record-level DP for any query: the Gaussian mechanism on each client's sum over its records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.accounting.events import PoissonSampled, Repeated
+from fedpriv.algorithms.dpsgd import DpSgd
+from fedpriv.core.vectors import Arrays, DenseUpdates, Layout
+from fedpriv.data.base import ClientBlock
+from fedpriv.federation.query import Computed, Query, ServerState
+from fedpriv.mechanisms.clipping import FixedClip
+from fedpriv.mechanisms.noise.distributions import GaussianNoise
+from fedpriv.mechanisms.trust_models import Streams
+
+
+@dataclass(frozen=True)
+class PerRecord(Query):
+    """Computes `query` on each record as if it were a client, clips that, sums, and adds noise on the client.
+
+    Protects a record under add/remove adjacency, with sensitivity `dpsgd.clip_norm`, trusting only the device.
+    It costs what one full-batch step of DP-SGD does, and divides by the same public `expected_batch`.
+    """
+
+    query: Query
+    layout: Layout
+    dpsgd: DpSgd
+
+    @property
+    def description(self) -> str:
+        return f"{self.query.description}, record by record"
+
+    def to(self, device: torch.device) -> Query:
+        return replace(self, query=self.query.to(device))
+
+    def start(self, state: ServerState) -> ServerState:
+        return self.query.start(state)
+
+    def broadcast(self, state: ServerState) -> Arrays:
+        return self.query.broadcast(state)
+
+    def accepts(self, broadcast: Arrays) -> bool:
+        return self.query.accepts(broadcast)
+
+    def apply(self, state: ServerState, estimate: Tensor, number: int) -> tuple[ServerState, dict[str, Any]]:
+        return self.query.apply(state, estimate, number)
+
+    def compute(
+        self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
+    ) -> Computed:
+        dpsgd, dimension = self.dpsgd, self.layout.dimension
+        owners, ones = (
+            np.repeat(np.arange(len(block.clients)), block.sizes),
+            np.ones(len(block.rows), np.int64),
+        )
+        sums = torch.zeros(len(block.clients), dimension, dtype=torch.float64)
+        for some in self.query.blocks(ones) if len(ones) else ():
+            # Each record goes by its owner's number, so that its randomness does not depend on its position.
+            records = replace(
+                block, clients=block.clients[owners[some]], sizes=ones[some], rows=block.rows[some]
+            )
+            vectors = self.query.compute(broadcast, records, {}, streams).updates
+            clipped, _ = FixedClip(dpsgd.clip_norm).bound(vectors, dpsgd.clip_norm).rows(slice(None))
+            sums.index_add_(0, torch.from_numpy(owners[some]), clipped.cpu().double())
+        for row, client in zip(sums, block.clients, strict=True):
+            stream = streams.secret.child("record noise", client)
+            noise, event = GaussianNoise().draw(dimension, dpsgd.noise_multiplier, 1.0, stream)
+            row += torch.from_numpy(noise)
+        means = (sums * (dpsgd.clip_norm / dpsgd.expected_batch)).float()
+        return Computed(DenseUpdates(means, self.layout), event=Repeated(1, PoissonSampled(1.0, event)))

@@ -1,0 +1,125 @@
+"""The contract of every query, through the real client step: whatever one unit holds, it moves what the observer
+sees by no more than the emitted event allows, and the noise is the event's."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fedpriv.accounting import events as ev
+from fedpriv.core.randomness import SecretStream
+from fedpriv.core.vectors import DenseUpdates
+from fedpriv.data.base import ArrayClients
+from fedpriv.federation.client import ClientJob, ClientStep
+from fedpriv.federation.coordinator import opening
+from fedpriv.federation.messages import Request
+from fedpriv.mechanisms import bounded, clipping
+from fedpriv.mechanisms.noise.distributions import GaussianNoise
+from fedpriv.queries import QUERIES
+from fedpriv.runs.folder import Destination
+from fedpriv.runs.pate import PateRun
+from fedpriv.runs.run import Run
+from tests.mechanisms.test_contract import claimed_multiplier, weakened
+from tests.queries import own
+from tests.support import values
+
+FEATURES = 400
+SMALL = (
+    f"data.features={FEATURES}",
+    "client=20",
+    "clip=fixed",
+    "clip.norm=0.01",
+    "public_seed=1",
+    "train.engine=loop",
+)
+MODES = ("central", "local", "distributed", "local_dpsgd")
+JOBS = {
+    "training": ([], 0),
+    "mean": ([own.MEAN | {"clip_norm": 0.01}, own.TWO_PHASES[1]], 0),
+    "centred": (own.TWO_PHASES, 1),
+    "remembering": (own.REMEMBERING, 0),
+}
+"""For each query, a job and its place in it."""
+
+
+def holding(records, sign=1.0, population=20):
+    """Client 0 holds this many records, the last of them huge. Nobody else holds any."""
+    x = np.random.default_rng(0).normal(size=(records, FEATURES)).astype(np.float32) * sign
+    x[-1:] *= 1e4
+    return ArrayClients.from_owners(x, np.zeros(records, np.int64), np.zeros(records, np.int64), population)
+
+
+def summed(phase, clients, seed, count=1):
+    start = opening(phase, {"mean": torch.ones(FEATURES)})
+    job = ClientJob(phase, clients, SecretStream.create(seed), torch.device("cpu"))
+    request = Request(1, "train", np.arange(count), {}, phase.query.broadcast(start.server), start.mechanism)
+    return ClientStep(job).handle(request, {}), start.mechanism, phase.streams(job.secret, 1)
+
+
+def seen(phase, clients, seed=0):
+    """With only the noise that the guarantee counts on."""
+    reply, state, streams = summed(phase, clients, seed, getattr(phase.mechanism.trust_model, "honest", 1))
+    assert reply.events == phase.client_events
+    noisy, _, event = phase.mechanism.noisy_sum(reply.answer.total, state, 1, streams)
+    (event,) = {event, *reply.events.values()} - {None}
+    return noisy, event.event.event if isinstance(event, ev.Repeated) else event
+
+
+def check_contract(folder, query, mode):
+    phases, index = JOBS[query]
+    unrounded = (
+        ("secagg=none", "clip.norm=1.0") if mode == "local_dpsgd" else ()
+    )  # integers follow DP-SGD's noise
+    settings = values(*SMALL, f"privacy={mode}", "dpsgd.sample_rate=1.0", *unrounded) | {"phases": phases}
+    run = Run.from_values(settings, Destination(folder))
+    phase = run.client_job(index).phase
+    nothing, event = seen(phase, holding(0))
+    neighbour = holding(1, -1) if mode == "local" else holding(0)
+    moved = np.linalg.norm(seen(phase, holding(1))[0] - seen(phase, neighbour)[0])
+    draws = np.concatenate(
+        [nothing, *(seen(phase, holding(0), s)[0] for s in range(1, 8000 // len(nothing)))]
+    )
+    assert moved > 0 and draws.std() / moved >= 0.96 * claimed_multiplier(event)
+    # The bound is reached, or missing noise could hide behind a weak neighbour.
+    assert mode == "local" or draws.std() / moved <= 1.06 * claimed_multiplier(event)
+
+
+def test_no_query_is_left_out():
+    assert set(QUERIES.classes) == set(JOBS)
+
+
+@pytest.mark.parametrize(
+    ("query", "mode"), [(q, m) for q in JOBS for m in MODES if (q, m) != ("remembering", "local_dpsgd")]
+)
+def test_every_query_keeps_the_contract_under_every_trust_model(tmp_path, query, mode):
+    check_contract(tmp_path, query, mode)
+
+
+@pytest.mark.parametrize("mode", ["central", "local", "local_dpsgd"])
+@pytest.mark.parametrize("bug", ["no noise", "nine tenths of the noise", "no clip"])
+def test_the_contract_catches_a_planted_bug(tmp_path, monkeypatch, mode, bug):
+    if bug == "no clip":
+        monkeypatch.setattr(clipping, "_scales", lambda squared, limit: torch.ones_like(squared) / limit)
+        monkeypatch.setattr(bounded, "_SLACK", math.inf)
+    else:
+        monkeypatch.setattr(GaussianNoise, "draw", weakened(GaussianNoise.draw, 0.9 * (bug != "no noise")))
+    with pytest.raises(AssertionError):
+        check_contract(tmp_path, "mean", mode)
+
+
+def test_a_teacher_moves_each_of_the_vote_s_counts_by_one_vote_whatever_it_hands_in(tmp_path):
+    """tests/mechanisms/test_gnmax.py holds the noise to this sensitivity."""
+    settings = values(*SMALL[:2], "public.fraction=0.2") | {"pate": {"answers": 30}}
+    phase = PateRun.from_values(settings, Destination(tmp_path)).phase
+    honest, empty = (summed(phase, holding(records), 0)[0].answer.total.reshape(30, 10) for records in (9, 0))
+    assert (honest.sum(1) == 1).all() and not empty.any()
+
+    class Stuffing(type(phase.query)):
+        def compute(self, *arguments):
+            stuffed = DenseUpdates(torch.rand(1, 300) * 50 + 1, phase.mechanism.layout)
+            return dataclasses.replace(super().compute(*arguments), updates=stuffed)
+
+    cheating = dataclasses.replace(phase, query=Stuffing(phase.query.context, phase.query.inputs))
+    assert (summed(cheating, holding(9), 0)[0].answer.total.reshape(30, 10).sum(1) == 1).all()
