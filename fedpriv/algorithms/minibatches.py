@@ -82,7 +82,7 @@ def _shuffled(block: ClientBlock, stream: PublicStream, epochs: int) -> tuple[np
     positions = (np.arange(len(block.rows)) - np.repeat(block.starts, sizes)).astype(np.uint32)
     rows, keys = [], []
     for epoch in range(epochs):
-        key = client_keys(stream, block.clients, epoch)
+        key = client_keys(stream, block.keys, epoch)
         low, high = (np.repeat(half.astype(np.uint32), sizes) for half in (key, key >> np.uint64(32)))
         # Each stage permutes the 32-bit integers, so no two of a client's examples tie.
         hashes = _mix32(_mix32(positions ^ low) + high)

@@ -1,7 +1,7 @@
 """What every data source provides: clients' examples, a held-out set and the task."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -24,6 +24,8 @@ class Examples:
     """[n] int64, where held-out examples belong to natural users: which of them holds each."""
     unit: tuple[float, float] = (0.0, 1.0)
     """A centre and a scale: a regression target t stands for centre + scale × t in the label's own unit."""
+    groups: np.ndarray | None = None
+    """[n] int64. Under record-level DP, one client's examples with the same number are protected as one unit."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,22 @@ class ClientBlock:
     rows: np.ndarray
     x: np.ndarray
     y: np.ndarray
+    identities: np.ndarray | None = None
+    """[K] uint64: a keyed hash of each client's own id, where its number depends on who else there is."""
+    groups: np.ndarray | None = None
+    """As in `Examples`, for each row of `x`."""
+
+    @property
+    def keys(self) -> np.ndarray:
+        """What a client's public randomness goes by."""
+        return self.clients if self.identities is None else self.identities
+
+    def part(self, clients: np.ndarray | slice, rows: np.ndarray) -> "ClientBlock":
+        """Some of its clients, by position, and their `rows`."""
+        identities = None if self.identities is None else self.identities[clients]
+        return replace(
+            self, clients=self.clients[clients], sizes=self.sizes[clients], rows=rows, identities=identities
+        )
 
     @property
     def starts(self) -> np.ndarray:
@@ -70,6 +88,9 @@ class ArrayClients:
     y: np.ndarray
     order: np.ndarray
     offsets: np.ndarray
+    identities: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    """Both as in `ClientBlock`."""
 
     @classmethod
     def from_owners(cls, x: np.ndarray, y: np.ndarray, owners: np.ndarray, population: int) -> "ArrayClients":
@@ -92,7 +113,9 @@ class ArrayClients:
     def block(self, clients: np.ndarray) -> ClientBlock:
         sizes = self.sizes(clients)
         shift = np.repeat(self.offsets[clients] - (np.cumsum(sizes) - sizes), sizes)
-        return ClientBlock(clients, sizes, self.order[np.arange(len(shift)) + shift], self.x, self.y)
+        rows = self.order[np.arange(len(shift)) + shift]
+        identities = None if self.identities is None else self.identities[clients]
+        return ClientBlock(clients, sizes, rows, self.x, self.y, identities, self.groups)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -107,21 +130,28 @@ def in_memory(clients: Clients) -> ArrayClients:
         return clients
     check_size(clients.examples * clients.block(np.arange(1)).x[:1].nbytes)
     block = clients.block(np.arange(clients.population))
-    return ArrayClients(block.x, block.y, block.rows, np.concatenate([[0], np.cumsum(block.sizes)]))
+    offsets = np.concatenate([[0], np.cumsum(block.sizes)])
+    return ArrayClients(block.x, block.y, block.rows, offsets, block.identities, block.groups)
 
 
 @dataclass(frozen=True)
 class FederatedData:
     clients: Clients
     held_out: Examples | None
-    """What the model is scored on. It is treated as public."""
+    """What the model is scored on."""
     task: TaskSpec
     notes: tuple[str, ...] = ()
     """What was read and what was dropped, a line each, for the person running the job."""
     caveats: tuple[str, ...] = ()
-    """What was learnt from private data outside the guarantee, a sentence each, for the privacy statement."""
+    """What the run hands out of this data that its guarantee does not cover, a sentence each."""
     schema: dict[str, Any] | None = field(default=None, repr=False)
     """JSON that turns new rows into this task's inputs, where the source has any preprocessing."""
+    private_held_out: bool = False
+    """Whether `held_out` was taken from the private data. Each of its examples then has an owner."""
+    artificial: bool = False
+    """Whether the clients were made by a partition, and so are not people."""
+    group_name: str | None = None
+    """What the clients' `groups` are, such as `patient` or `text`."""
 
 
 class Partition(Protocol):

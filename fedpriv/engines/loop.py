@@ -49,7 +49,7 @@ class LoopTrainer:
         local = self.local
         weights = weights.detach().to(local.device)
         plan = shuffled_epochs(block, public, self.settings.epochs, self.settings.batch_size)
-        seeds = client_keys(public.child("layers"), block.clients, 0).tolist()
+        seeds = client_keys(public.child("layers"), block.keys, 0).tolist()
         matrix = weights.new_zeros(len(block.clients), len(weights))
         losses = weights.new_full((len(block.clients),), math.nan)
         failures = {}

@@ -139,9 +139,19 @@ class Job:
         return [Charge(a.name, event, None) for unit, event in costs for a in self.accounts if a.unit == unit]
 
 
+def _scale(plan: Plan) -> tuple[float, float]:
+    """The denominator of a one-step estimate, and the std of the noise in its sum."""
+    cohort, dpsgd = plan.schedule.expected_cohort, plan.dpsgd
+    noise_std = plan.trust_model.sum_noise_std(cohort) * (plan.settings.clip.norm or 0.0)
+    if dpsgd is None:
+        return cohort, noise_std
+    of_records = dpsgd.noise_multiplier * dpsgd.clip_norm * math.sqrt(cohort)
+    return cohort * dpsgd.expected_batch, math.hypot(of_records, noise_std * dpsgd.expected_batch)
+
+
 def query_context(plan: Plan, workload: "Workload") -> QueryContext:
     w, settings = workload, plan.settings
-    parts = (settings.train, settings.server, plan.dpsgd, plan.schedule.rounds)
+    parts = (settings.train, settings.server, plan.dpsgd, plan.schedule.rounds, *_scale(plan))
     return QueryContext(w.data.task, w.model, w.loss, w.example, w.device, *parts)
 
 

@@ -36,6 +36,10 @@ class QueryContext:
     server: ServerOptimiser
     dpsgd: DpSgd | None
     rounds: int
+    denominator: float
+    """An estimate is the sum of the units' clipped vectors, with noise, over this public number."""
+    noise_std: float
+    """Of that noise on each coordinate of the sum, for a phase with a fixed clip norm. It is close to Gaussian."""
 
 
 class QuerySpec(Component):

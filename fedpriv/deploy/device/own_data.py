@@ -27,7 +27,10 @@ class OwnClient:
         return np.full(len(clients), self.examples)
 
     def block(self, clients: np.ndarray) -> ClientBlock:
-        return ClientBlock(clients, self.sizes(clients), np.arange(self.examples), self.held.x, self.held.y)
+        held = self.held
+        return ClientBlock(
+            clients, self.sizes(clients), np.arange(self.examples), held.x, held.y, groups=held.groups
+        )
 
     def fingerprint(self) -> str:
         raise AssertionError("Nothing derived from a device's data is stored or sent.")

@@ -193,6 +193,6 @@ def _halves(block: ClientBlock) -> list[ClientBlock]:
     at = len(block.clients) // 2
     row = int(block.starts[at])
     return [
-        ClientBlock(block.clients[part], block.sizes[part], block.rows[rows], block.x, block.y)
+        block.part(part, block.rows[rows])
         for part, rows in ((slice(at), slice(row)), (slice(at, None), slice(row, None)))
     ]
