@@ -37,7 +37,7 @@ def cache_folder() -> Path | None:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedpriv" / "features"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _FeatureClients(ArrayClients):
     source: str
     """The hash that names the features. They themselves round differently on another machine."""
@@ -56,7 +56,12 @@ def as_features(data: FederatedData, model: FrozenFront, device: torch.device) -
         return data
     if 2 * clients.examples < len(clients.y):
         rows = clients.order
-        clients = ArrayClients(clients.x[rows], clients.y[rows], np.arange(len(rows)), clients.offsets)
+        x, y, groups = (
+            clients.x[rows],
+            clients.y[rows],
+            None if clients.groups is None else clients.groups[rows],
+        )
+        clients = ArrayClients(x, y, np.arange(len(rows)), clients.offsets, clients.identities, groups)
     extractor = _Extractor(model, device)
     source = extractor.name(clients.x)
     features = extractor.cached(clients.x, source)
@@ -71,7 +76,15 @@ def as_features(data: FederatedData, model: FrozenFront, device: torch.device) -
     note += f" and kept in {extractor.folder}." if extractor.folder else "."
     return dataclasses.replace(
         data,
-        clients=_FeatureClients(features, clients.y, clients.order, clients.offsets, source),
+        clients=_FeatureClients(
+            features,
+            clients.y,
+            clients.order,
+            clients.offsets,
+            clients.identities,
+            clients.groups,
+            source=source,
+        ),
         held_out=held_out,
         notes=(*data.notes, note),
     )

@@ -60,9 +60,7 @@ class PerRecord(Query):
         sums = torch.zeros(len(block.clients), dimension, dtype=torch.float64)
         for some in self.query.blocks(ones) if len(ones) else ():
             # Each record goes by its owner's number, so that its randomness does not depend on its position.
-            records = replace(
-                block, clients=block.clients[owners[some]], sizes=ones[some], rows=block.rows[some]
-            )
+            records = replace(block.part(owners[some], block.rows[some]), sizes=ones[some])
             vectors = self.query.compute(broadcast, records, {}, streams).updates
             clipped, _ = FixedClip(dpsgd.clip_norm).bound(vectors, dpsgd.clip_norm).rows(slice(None))
             sums.index_add_(0, torch.from_numpy(owners[some]), clipped.cpu().double())
