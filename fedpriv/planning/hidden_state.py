@@ -8,7 +8,6 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import nn
 
 from fedpriv.accounting.accountant import epsilon
 from fedpriv.accounting.events import Gaussian
@@ -16,7 +15,6 @@ from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
 from fedpriv.data.base import ArrayClients
 from fedpriv.mechanisms.clipping import MARGIN
-from fedpriv.models.tasks import cross_entropy
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.requirements import provided
 
@@ -81,6 +79,10 @@ def check(plan: Plan, workload: "Workload") -> None:
     """The conditions on the settings, and those on the model and the data."""
     if final_model_epsilon(plan) is None:
         return
+    from torch import nn
+
+    from fedpriv.models.tasks import cross_entropy
+
     layers = [type(m) for m in workload.model.modules() if type(m) not in (nn.Sequential, nn.Flatten)]
     _need(
         layers == [nn.Linear] and workload.loss is cross_entropy, "a convex loss: use model=linear on classes"

@@ -35,7 +35,7 @@ def check(plan: Plan) -> None:
     settings = plan.settings
     settings.sampler.check(plan.schedule)
     _check_budgets(plan)
-    acting = ("privacy", "sampler", "clip", "spending", "tiers", "secagg", "codec")
+    acting = ("codec", "privacy", "sampler", "clip", "spending", "tiers", "secagg")
     for group in (*acting, "noise") if settings.user_budget else acting:
         satisfy(plan, getattr(settings, group).needs())
     settings.codec.check(plan.layout)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -77,7 +79,7 @@ def test_the_run_folder_and_the_ledger_command_agree(tmp_path, capsys):
     summary = json.loads((folder / "summary.json").read_text())
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert (summary["format"], summary["status"], summary["rounds"], summary["experiment"]) == (
-        1,
+        2,
         "completed",
         5,
         True,
@@ -151,3 +153,17 @@ def test_account_gives_the_most_that_the_same_run_can_spend(tmp_path, capsys, fl
 def test_account_refuses_bad_numbers(capsys, flags):
     assert main(["account", *flags.split()]) == 2
     assert flags.split()[-2] in capsys.readouterr().err
+
+
+def test_account_loads_neither_torch_nor_ray():
+    calls = "; ".join(
+        f"main('account --epsilon 4 --rounds 10 {flags}'.split())"
+        for flags in ("", "--privacy distributed", "--noise blt", "--privacy local_dpsgd --client-size 50")
+    )
+    code = f"import sys; from fedpriv.cli import main; {calls}; sys.exit(bool({{'torch', 'ray'}} & set(sys.modules)))"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.count(
+            b"for each"
+        )
+        == 4
+    )

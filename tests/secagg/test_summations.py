@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.mechanisms.plans import plan_of
-from tests.support import simulate
+from tests.mechanisms.plans import FIXED_NOISE
+from tests.support import planned, simulate
 
 FEW = ("client=24", "cohort=12", "rounds=3", "seed=3", "data.features=4")
 
@@ -56,4 +56,7 @@ def test_clients_told_of_different_noise_do_not_share_a_protocol_context():
         ["privacy=distributed", "privacy.noise_multiplier=2"],
         ["privacy=central"],
     )
-    assert len({plan_of("secagg=protocol", *noise).context(1) for noise in noises}) == 3
+    assert (
+        len({planned("unused", *FIXED_NOISE, "secagg=protocol", *noise).phase.context(1) for noise in noises})
+        == 3
+    )
