@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,9 @@ class Account:
     """Set where the noise depends on earlier releases. Charges are then held to the cap at this one Rényi
     order, and the guarantee is the cap itself: the events of one run are only one path of many."""
     tier: int | None = None
+    pool: str | None = None
+    """Set where it covers other units than the accounts of no pool do, such as held-out users. It is charged to
+    everyone alike. With no tier, its units may be of any."""
 
     def guarantees(self, spent: float) -> list[Guarantee]:
         return [
@@ -96,6 +99,7 @@ class Balance:
         if charge.clients is None:
             self._shared[charge.event] += 1
             return
+        assert self.account.pool is None
         if charge.event not in self._personal:
             self._personal[charge.event] = np.zeros(self._population, np.int32)
         self._personal[charge.event][charge.clients] += 1
@@ -160,3 +164,31 @@ class Balance:
         if events and self.account.filter_order is not None:
             return self.account.cap or math.inf
         return epsilon(events, self.account.delta, self.account.accountant)
+
+
+def pooled(accounts: Iterable[Account]) -> list[list[Account]]:
+    """The accounts behind each guarantee: one of no pool, then those that cover the same kind of unit elsewhere."""
+    accounts = list(accounts)
+    pools = [account for account in accounts if account.pool is not None]
+    groups = [
+        [main, *(pool for pool in pools if pool.unit == main.unit and pool.tier in (None, main.tier))]
+        for main in accounts
+        if main.pool is None
+    ]
+    return groups + [[pool] for pool in pools if not any(pool in group for group in groups)]
+
+
+def in_parallel(spent: Mapping[Account, float]) -> list[Guarantee]:
+    """Parallel composition: each unit is in one pool, so the guarantee is the largest ε and δ among the pools."""
+    return [
+        guarantee
+        for group in pooled(spent)
+        for guarantee in replace(group[0], delta=max(a.delta for a in group)).guarantees(
+            max(spent[account] for account in group)
+        )
+    ]
+
+
+def guarantees_of(balances: Iterable[Balance]) -> list[Guarantee]:
+    """One for each unit, tier and observer."""
+    return in_parallel({balance.account: balance.epsilon() for balance in balances})

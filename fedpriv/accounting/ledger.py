@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from fedpriv.accounting import events
-from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee
+from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee, guarantees_of
 from fedpriv.core.errors import InputError, RunError
 from fedpriv.core.files import atomic_path
 
@@ -110,7 +110,7 @@ class Ledger:
         self.close()
 
     def guarantees(self) -> list[Guarantee]:
-        return [guarantee for balance in self.balances.values() for guarantee in balance.guarantees()]
+        return guarantees_of(self.balances.values())
 
     @property
     def rounds(self) -> int:
@@ -129,7 +129,7 @@ class Ledger:
                     alone = self._balances(
                         [dataclasses.replace(b.account, **plain) for b in alone.values()], index
                     )
-            guarantees = [g.to_json() for balance in alone.values() for g in balance.guarantees()]
+            guarantees = [guarantee.to_json() for guarantee in guarantees_of(alone.values())]
             found.append({"name": name, "rounds": self.progress[index], "guarantees": guarantees})
         return found
 

@@ -27,7 +27,7 @@ from typing import Any
 import yaml
 
 from fedpriv.accounting import events
-from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee
+from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee, guarantees_of
 from fedpriv.audit import stored
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.version import __version__
@@ -53,7 +53,7 @@ def bundle(run: Path, audit: Path | None) -> bytes:
         "status": record.summary.get("status", "unfinished"),
         "experiment": record.settings.get("seed") is not None,
         "rounds": record.rounds,
-        "guarantees": [g.to_json() for balance in record.balances for g in balance.guarantees()],
+        "guarantees": [guarantee.to_json() for guarantee in guarantees_of(record.balances)],
         **{key: record.statement[key] for key in _WORDS if key in record.statement},
     }
     ledger = {
@@ -121,7 +121,7 @@ def _verified(files: dict[str, bytes]) -> Verified:
         if digests.get(name) != manifest["sha256"].get(name)
     ]
     balances = [_replayed(account) for account in json.loads(files[LEDGER])["accounts"]]
-    guarantees = [guarantee for balance in balances for guarantee in balance.guarantees()]
+    guarantees = guarantees_of(balances)
     # Under a Rényi filter ε is the cap whatever the events are, so it is these that must be checked.
     if not all(balance.within_cap() for balance in balances if balance.account.filter_order is not None):
         faults.append("The events pass the cap of their Rényi filter.")

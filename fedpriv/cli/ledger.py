@@ -23,7 +23,9 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     with stored.Ledger(given.run if given.run.is_file() else given.run / stored.FILE) as ledger:
         guarantees, phases = ledger.guarantees(), ledger.spending()
-        untiered = {name: b for name, b in ledger.balances.items() if b.account.tier is None}
+        untiered = {
+            name: b for name, b in ledger.balances.items() if b.account.tier is None and not b.account.pool
+        }
         clients = (
             {name: balance.client_epsilons() for name, balance in untiered.items()} if given.clients else {}
         )

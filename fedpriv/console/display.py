@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedpriv.accounting.accounts import Guarantee, rounded_up
+from fedpriv.core.vectors import Layout
 from fedpriv.planning.statement import runs_short, spending_lines
 from fedpriv.report import write_run_report
 from fedpriv.report.page import can_draw
@@ -38,6 +39,7 @@ class Display:
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._progress: Progress | None = None
         self._scores = ""
+        self._said: set[str] = set()
         self._warn = runs_short(run.plan)
 
     def __enter__(self) -> "Display":
@@ -51,16 +53,12 @@ class Display:
             self._report()
 
     def plan(self) -> None:
-        run, plan = self._run, self._run.plan
-        words = run.job.statement(run.workload.data.caveats)
+        run = self._run
+        words = run.job.statement(run.facts)
         self._table(
             "Plan",
             [
-                ("Data", run.workload.data.notes),
-                (
-                    "Model",
-                    [f"{type(run.workload.model).__name__}, {plan.layout.dimension:,} trainable weights"],
-                ),
+                *self._news(),
                 ("Rounds", [words.sampling]),
                 ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in run.job.forecast()]),
                 ("", words.beside),
@@ -77,7 +75,7 @@ class Display:
         if run.phase.index != run.job.main:
             self._table(None, [("Phase", [f"{run.phase.name}: {description}"])])
             return
-        self._table(None, [("Runs on", [description])])
+        self._table(None, [*self._news(), ("Runs on", [description])])
         self._console.print()
         if self._console.is_terminal:
             columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
@@ -111,9 +109,19 @@ class Display:
             self._line(f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  {text}")
         self._warn_of_budget()
 
+    def _news(self) -> list[tuple[str, Sequence[str]]]:
+        """What has not been said yet of the data and the model. There is no model until the schema is known."""
+        run, model = self._run, []
+        if run.workload is not None:
+            weights = Layout.of(run.workload.model).dimension
+            model = [f"{type(run.workload.model).__name__}, {weights:,} trainable weights"]
+        said, self._said = self._said, {*self._said, *run.facts.notes, *model}
+        rows = (("Data", run.facts.notes), ("Model", model))
+        return [(label, [line for line in lines if line not in said]) for label, lines in rows]
+
     def _warn_of_budget(self) -> None:
         for balance in self._run.ledger.balances.values() if self._warn else ():
-            cap = balance.account.cap
+            cap = None if balance.account.pool else balance.account.cap
             plan = self._run.plan
             at_cap = not plan.secret_sample and balance.most_participations() == plan.participation_cap
             if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or at_cap):
@@ -142,7 +150,7 @@ class Display:
                 ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
                 ("Phases", spending_lines(summary["phases"])),
                 ("", summary["statement"].get("beside", ())),
-                ("Note", [*notes, *summary["statement"]["warnings"]]),
+                ("Note", [*notes, *summary["statement"].get("warnings", ())]),
                 ("Folder", [str(folder)]),
             ],
         )

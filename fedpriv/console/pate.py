@@ -16,12 +16,12 @@ class PateDisplay(display.Display):
 
     def plan(self) -> None:
         run, plan, model = self._run, self._run.plan, self._run.workload.model
-        words = run.job.statement(run.workload.data.caveats)
+        words = run.job.statement(run.facts)
         weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._table(
             "Plan",
             [
-                ("Data", run.workload.data.notes),
+                ("Data", run.facts.notes),
                 (
                     "Model",
                     [f"{type(model).__name__}, {weights:,} trainable weights, for teachers and student"],

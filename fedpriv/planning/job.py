@@ -25,6 +25,7 @@ from fedpriv.core.components import parse
 from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
+from fedpriv.data.facts import DataFacts
 from fedpriv.federation.phase import TRAINING, Phase
 from fedpriv.federation.query import Query
 from fedpriv.mechanisms.clipping import ClipNorm
@@ -113,9 +114,9 @@ class Job:
         """The most that the whole job can spend."""
         return statement.forecast(self.plan)
 
-    def statement(self, caveats: Sequence[str]) -> statement.Statement:
+    def statement(self, facts: DataFacts) -> statement.Statement:
         lines = map(statement.phase_line, self.plans) if len(self.plans) > 1 else ()
-        return dataclasses.replace(statement.statement(self.plan, caveats), phases=tuple(lines))
+        return dataclasses.replace(statement.statement(self.plan, facts), phases=tuple(lines))
 
     def summary(self, status: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Its entries in `summary.json`."""

@@ -15,6 +15,7 @@ from fedpriv.core.capabilities import Capability
 from fedpriv.core.components import parse
 from fedpriv.core.errors import one_of, require
 from fedpriv.core.vectors import Layout
+from fedpriv.data.facts import DataFacts
 from fedpriv.federation.phase import TRAINING
 from fedpriv.mechanisms.codecs.base import Identity
 from fedpriv.mechanisms.encodings import Counts, Floats
@@ -125,8 +126,8 @@ class PateJob(Job):
     def plan(self) -> VotePlan:
         return cast(VotePlan, self.plans[0])
 
-    def statement(self, caveats: Sequence[str]) -> Statement:
-        return pate_statement.statement(self.plan, caveats)
+    def statement(self, facts: DataFacts) -> Statement:
+        return pate_statement.statement(self.plan, facts)
 
     def summary(self, status: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         plan, vote = self.plan, history[0] if history else {}

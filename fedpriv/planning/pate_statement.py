@@ -1,8 +1,8 @@
 """A PATE plan in plain words."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fedpriv.data.facts import DataFacts
 from fedpriv.planning.statement import EXPERIMENT, Statement
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _NOT_COVERED = (
 )
 
 
-def statement(plan: "VotePlan", data_caveats: Sequence[str]) -> Statement:
+def statement(plan: "VotePlan", facts: DataFacts) -> Statement:
     mechanism, pooled = plan.gnmax, plan.options.teachers is not None
     whose = f"each of {plan.population:,} clients feeds one of {plan.teachers:,} teachers, drawn at random"
     whose = whose if pooled else f"each of {plan.population:,} clients trains its own teacher"
@@ -42,7 +42,7 @@ def statement(plan: "VotePlan", data_caveats: Sequence[str]) -> Statement:
         "The server is trusted: it sees the exact vote counts, and adds the noise.",
         f"{whose}; the teachers vote once, on {mechanism.queries:,} public examples whose labels are not used",
         tuple(noise),
-        (*(text for applies, text in conditional if applies), *data_caveats),
+        (*(text for applies, text in conditional if applies), *facts.caveats),
         _NOT_COVERED,
     )
 

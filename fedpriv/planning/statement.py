@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedpriv.accounting import accountant
-from fedpriv.accounting.accounts import Guarantee, rounded_up
+from fedpriv.accounting.accounts import Guarantee, in_parallel, rounded_up
 from fedpriv.core.capabilities import Capability
+from fedpriv.data.facts import DataFacts
 from fedpriv.planning.hidden_state import final_model_epsilon
 from fedpriv.planning.plan import Plan
 
@@ -32,7 +33,7 @@ class Statement:
 
 def forecast(plan: Plan) -> list[Guarantee]:
     """The most that this phase and its `others` can spend."""
-    guarantees = []
+    most = {}
     for account in plan.accounts:
         first, terms = functools.partial(plan.total, account.name), (account.delta, account.accountant)
         count = plan.most_charged(account.name)
@@ -43,8 +44,8 @@ def forecast(plan: Plan) -> list[Guarantee]:
             if account.cap and account.filter_order
             else accountant.epsilon([first(max(count, 1))], *terms)
         )
-        guarantees += account.guarantees(spent)
-    return guarantees
+        most[account] = spent
+    return in_parallel(most)
 
 
 def runs_short(plan: Plan) -> bool:
@@ -58,9 +59,9 @@ def runs_short(plan: Plan) -> bool:
     )
 
 
-def statement(plan: Plan, data_caveats: Sequence[str]) -> Statement:
+def statement(plan: Plan, facts: DataFacts) -> Statement:
     private = bool(plan.accounts)
-    warnings = (*_warnings(plan), *data_caveats) if private else ()
+    warnings = (*_warnings(plan), *facts.caveats) if private else ()
     not_covered = _not_covered(plan) if private else ()
     return Statement(
         plan.settings.privacy.trust, _sampling(plan), _noise(plan), warnings, not_covered, _beside(plan)
@@ -73,7 +74,6 @@ def phase_line(plan: Plan) -> str:
     line = f"{plan.name}: {rounds:,} round{'s' * (rounds > 1)}"
     if not plan.accounts:
         return line
-    alone = forecast(dataclasses.replace(plan, others=()))[0]
     alone = forecast(dataclasses.replace(plan, others=()))[0]
     return f"{line} at noise multiplier {noise:.4g}; alone, at most {alone}"
 

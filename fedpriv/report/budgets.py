@@ -36,6 +36,30 @@ def by_accountant(events: Sequence[Event], delta: float, accountant: str) -> dic
     return {BASIC: _basic(events, delta, methods)} | found
 
 
+def worst_curve(
+    pools: Sequence[Sequence[Event]], delta: float, accountant: str
+) -> tuple[str, list[tuple[float, float]]]:
+    """`curve`, with the largest ε among pools of units that were charged these events."""
+    if not pools:
+        return "", []
+    methods, points = zip(*(curve(events, delta, accountant) for events in pools), strict=True)
+    curves = [dict(one) for one in points]
+    shared = [d for d in curves[0] if all(d in one for one in curves)]
+    return methods[0], [(d, max(one[d] for one in curves)) for d in shared]
+
+
+def worst_by_accountant(
+    pools: Sequence[Sequence[Event]], delta: float, accountant: str
+) -> dict[str, float | None]:
+    """`by_accountant`, with the largest ε among the pools."""
+    each = [by_accountant(events, delta, accountant) for events in pools]
+    shared = [name for name in each[0] if all(name in one for one in each)] if each else []
+    return {
+        name: None if any(one[name] is None for one in each) else max(one[name] or 0.0 for one in each)
+        for name in shared
+    }
+
+
 def _affordable(events: Sequence[Event]) -> list[str]:
     costly = sum(not isinstance(event, Gaussian) for event in counted(events))
     return [name for name in METHODS if name != "pld" or costly <= _MOST_FOR_PLD]

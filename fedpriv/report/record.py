@@ -1,6 +1,5 @@
 """What a run left in its folder, however it ended. The ledger is the authority on rounds and on ε."""
 
-import json
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ import yaml
 
 from fedpriv.accounting.accounts import Balance
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.core.errors import require
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import RunFolder
 
@@ -38,7 +36,7 @@ class RunRecord:
             rounds, phases = ledger.rounds, ledger.spending()
             metrics = ledger.metrics()[:rounds]
         summary, profile = (
-            found if (found := read_json(path / name)).get("rounds") == rounds else {}
+            found if (found := folder.read(name)).get("rounds") == rounds else {}
             for name in (files.SUMMARY, files.PROFILE)
         )
         return cls(
@@ -49,7 +47,7 @@ class RunRecord:
             phases,
             metrics,
             _versions(path / files.CONFIG),
-            summary.get("statement", {}) | read_json(path / files.STATEMENT),
+            summary.get("statement", {}) | folder.read(files.STATEMENT),
             summary,
             profile,
             [row for row in folder.lines(files.DIAGNOSTICS) if 0 < row.get("round", 0) <= rounds],
@@ -61,15 +59,7 @@ class RunRecord:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty where the file is missing, torn or someone else's to read."""
-    try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
-        return {}
-    require(found["format"] <= files.FORMAT, f"{path} comes from a newer fedpriv: upgrade to read it.")
-    return found
+    return RunFolder(path.parent).read(path.name)
 
 
 def _versions(path: Path) -> dict[str, str]:

@@ -6,12 +6,13 @@ a round's realised cohort size follows: not the counts, the share that was clipp
 
 import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedpriv.accounting.accounts import Balance
+from fedpriv.accounting.accounts import Balance, guarantees_of, pooled
 from fedpriv.planning.statement import spending_lines
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
@@ -40,6 +41,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
     scores = record.summary.get("scores") or _last_scores(record)
     name = next((name for name in _SCORES if name in scores), None)
     unused = _UNUSED_BY_PATE if "pate" in record.settings else ()
+    balances = {balance.account: balance for balance in record.balances}
     headline = record.balances[0].account if record.balances else None
     return {
         "name": record.path.resolve().name,
@@ -53,7 +55,7 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
         "phases": spending_lines(record.phases),
         "scores": scores,
         "score_name": name,
-        "accounts": [_account(balance) for balance in record.balances],
+        "accounts": [_account([balances[account] for account in group]) for group in pooled(balances)],
         "score_figure": name and run_figures.by_round(record.metrics, name, name, BLUE),
         "epsilon_figure": headline
         and run_figures.by_round(record.metrics, "epsilon", "ε", RED, cap=headline.cap),
@@ -67,14 +69,14 @@ def _last_scores(record: RunRecord) -> dict[str, float]:
     return dict(itertools.takewhile(lambda item: item[0] != "round", last.items()))  # scores come first
 
 
-def _account(balance: Balance) -> dict[str, Any]:
-    terms, events, spent = balance.account, balance.worst_events(), balance.epsilon()
-    if terms.filter_order is not None:
-        events = []  # they are one path of many, and only the cap holds for all of them
-    drawn_by, points = (
-        budgets.curve(events, terms.delta, terms.accountant) if events and can_draw() else ("", [])
-    )
-    readings = budgets.by_accountant(events, terms.delta, terms.accountant) if events else {}
+def _account(pools: Sequence[Balance]) -> dict[str, Any]:
+    """Every reading is the largest among the pools."""
+    terms, spent = pools[0].account, guarantees_of(pools)[0].epsilon
+    # Under a filter the events are one path of many, and only the cap holds for all of them.
+    filtered = any(pool.account.filter_order is not None for pool in pools)
+    each = [] if filtered else [events for pool in pools if (events := pool.worst_events())]
+    drawn_by, points = budgets.worst_curve(each if can_draw() else [], terms.delta, terms.accountant)
+    readings = budgets.worst_by_accountant(each, terms.delta, terms.accountant)
     return {
         "terms": terms,
         "unit": terms.unit if terms.tier is None else f"{terms.unit} of tier {terms.tier}",

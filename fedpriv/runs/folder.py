@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from fedpriv.accounting import ledger
-from fedpriv.core.errors import InputError, RunError
+from fedpriv.core.errors import InputError, RunError, require
 from fedpriv.core.files import atomic_write
 
 FORMAT = 2
@@ -90,6 +90,18 @@ class RunFolder:
     def append(self, name: str, row: Mapping[str, Any]) -> None:
         with self._writing(name), (self.path / name).open("a") as file:
             file.write(json.dumps(row) + "\n")
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file. Empty where it is missing, torn or someone else's to read."""
+        path = self.path / name
+        try:
+            found = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+            return {}
+        require(found["format"] <= FORMAT, f"{path} comes from a newer fedpriv: upgrade to read it.")
+        return found
 
     def lines(self, name: str) -> list[dict[str, Any]]:
         """The whole lines of a file, which a crash may have left torn or missing."""

@@ -7,7 +7,7 @@ import platform
 import statistics
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from safetensors.torch import save
@@ -16,7 +16,7 @@ from torch import Tensor
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.core.vectors import Layout
 from fedpriv.core.version import __version__
-from fedpriv.federation.checkpoint import Checkpoint
+from fedpriv.data.facts import DataFacts
 from fedpriv.planning.job import Job
 from fedpriv.planning.statement import EXPERIMENT, as_json
 from fedpriv.runs import diagnostics
@@ -40,9 +40,25 @@ _PACKAGES = (
 )
 
 
-def write_config(folder: RunFolder, job: Job, workload: Workload) -> None:
-    """The config, the schema and the statement: what is known before round one, so that a killed run has a report."""
-    values, words = job.plan.settings.values, job.statement(workload.data.caveats)
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Of the run's model, on held-out data."""
+
+    values: dict[str, float] = dataclasses.field(default_factory=dict)
+    intervals: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The low and high ends of a 95% interval, for those that have one."""
+    how: Literal["public", "private", "exact"] = "public"
+    """On public data; on private data, with noise and within ε; or on private data without noise."""
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Whatever else a private evaluation released, as JSON."""
+
+
+def write_config(folder: RunFolder, job: Job, workload: Workload | None, facts: DataFacts) -> None:
+    """The config, the schema and the statement: what is known before round one, so that a killed run has a report.
+
+    With no `workload` there is no schema or model yet: call it again once there is.
+    """
+    values, words = job.plan.settings.values, job.statement(facts)
     versions = {"fedpriv": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -50,27 +66,37 @@ def write_config(folder: RunFolder, job: Job, workload: Workload) -> None:
     notice = "" if values["seed"] is None else f"# {EXPERIMENT}\n"
     config = {"format": files.FORMAT, **values, "versions": versions}
     folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-    if workload.data.schema is not None:
+    if workload is not None and workload.data.schema is not None:
         folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
     about = {
         "format": files.FORMAT,
         **dataclasses.asdict(words),
-        "trainable_weights": Layout.of(workload.model).dimension,
+        **({} if workload is None else {"trainable_weights": Layout.of(workload.model).dimension}),
     }
     folder.write(files.STATEMENT, json.dumps(about, indent=1, ensure_ascii=False))
 
 
 def write_results(
-    folder: RunFolder, job: Job, workload: Workload, result: Callable[[Checkpoint], Tensor], status: str
+    folder: RunFolder,
+    job: Job,
+    workload: Workload | None,
+    weights: Tensor | None,
+    scores: Scores,
+    status: str,
 ) -> dict[str, Any]:
-    """Write the model and the summary from the ledger as it is on disk, and return the summary."""
+    """Write the model and the summary from the ledger and the statement as they are on disk, and return the summary.
+
+    `weights` are those of the ledger's checkpoint. With no `workload`, there is no model to write.
+    """
     plan, settings = job.plan, job.plan.settings
     with Ledger(folder.ledger) as ledger:
-        weights, phases = result(Checkpoint.from_bytes(ledger.checkpoint())), ledger.spending()
+        phases = ledger.spending()
         guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
-    scores = workload.score(weights)
+    words = folder.read(files.STATEMENT)
     experiment = settings.top.seed is not None
-    write_model(folder, workload, weights, guarantees, experiment)
+    if workload is not None and weights is not None:
+        write_model(folder, workload, weights, guarantees, experiment)
+        write_diagnostics(folder, workload, weights, rounds)
     folder.write_lines(files.METRICS, history)
     measured = folder.lines(files.DIAGNOSTICS)
 
@@ -86,17 +112,19 @@ def write_results(
         "experiment": experiment,
         "rounds": rounds,
         "abandoned_rounds": sum(bool(row.get("abandoned")) for row in history),
-        "accuracy": scores.get("accuracy"),
-        "scores": scores,
+        "accuracy": scores.values.get("accuracy"),
+        "scores": scores.values,
+        "intervals": scores.intervals,
+        "scored": scores.how,
+        "score_details": scores.details,
         "split": settings.eval.split,
         "guarantees": guarantees,
         "phases": phases,
         "seconds_per_round": median("seconds"),
         "bytes_up": None if telling else median("bytes_up"),
         "bytes_down": None if telling else median("bytes_down"),
-        "statement": dataclasses.asdict(job.statement(workload.data.caveats)),
+        "statement": {key: words[key] for key in words if key not in ("format", "trainable_weights")},
     }
-    write_diagnostics(folder, workload, weights, rounds)
     folder.write(files.SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
     return summary
 

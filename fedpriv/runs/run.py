@@ -13,6 +13,7 @@ from fedpriv.core.errors import FedprivError, require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import Clients
+from fedpriv.data.facts import DataFacts
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.client import ClientJob
 from fedpriv.federation.coordinator import Coordinator, ServerHooks, opening
@@ -37,6 +38,7 @@ class Run:
 
     def __init__(self, settings: Settings, workload: Workload, destination: Destination) -> None:
         self.workload, self.destination, self.folder = workload, destination, RunFolder(destination.path)
+        self.facts = DataFacts.of(workload.data)
         self.job = self._make_job(settings.filled({"train.lr": getattr(workload.model, "local_lr", None)}))
         self.plan = self.job.plan
         """Of the phase that trains."""
@@ -84,7 +86,13 @@ class Run:
             status = "budget_exhausted" if self._over else "interrupted"
         # The error that ended the run says more than one that follows from it.
         with self._stack, contextlib.suppress(*([Exception] if error else [])):
-            self.summary = outputs.write_results(self.folder, self.job, self.workload, self._result, status)
+            with Ledger(self.folder.ledger) as stored:  # an interrupt can leave memory behind the disk
+                weights = self._result(Checkpoint.from_bytes(stored.checkpoint()))
+            how = self.workload.data.private_held_out
+            scores = outputs.Scores(self.workload.score(weights), how="exact" if how else "public")
+            self.summary = outputs.write_results(
+                self.folder, self.job, self.workload, weights, scores, status
+            )
 
     @property
     def phase(self) -> Phase:
@@ -198,6 +206,6 @@ class Run:
     def _refresh_files(self) -> None:
         """Bring the plain files into line with the ledger. An old summary would understate ε from here on."""
         (self.folder.path / files.SUMMARY).unlink(missing_ok=True)
-        outputs.write_config(self.folder, self.job, self.workload)
+        outputs.write_config(self.folder, self.job, self.workload, self.facts)
         self.folder.write_lines(files.METRICS, self.ledger.metrics())
         self.folder.write_lines(files.DIAGNOSTICS, self.folder.lines(files.DIAGNOSTICS), private=True)

@@ -119,3 +119,19 @@ def test_only_its_owner_can_read_it(tmp_path):
     with create(tmp_path) as ledger:
         charge(ledger, [0])
         assert {file.stat().st_mode & 0o077 for file in tmp_path.iterdir()} == {0}
+
+
+def test_pools_compose_in_parallel_and_give_one_guarantee(tmp_path):
+    terms = ("user", ("server", "others"), "replace_one", 1e-5, "rdp", None)
+    accounts = [Account("user", *terms), Account("held", *terms, pool="held_out")]
+    path, small, large = tmp_path / "ledger.sqlite", ev.Gaussian(4.0), ev.Gaussian(1.0)
+    with Ledger.create(path, 3, accounts, {}, b"", ("training", "evaluation")) as ledger:
+        ledger.commit([Charge("user", small, None)], None, {}, b"")
+        assert [g.epsilon for g in ledger.guarantees()] == [cost(small)] * 2
+        ledger.commit([Charge("held", large, None)], None, {}, b"", phase=1)
+    with Ledger(path) as ledger:
+        assert [(g.observer, g.epsilon) for g in ledger.guarantees()] == [
+            ("server", cost(large)),
+            ("others", cost(large)),
+        ]
+        assert [p["guarantees"][0]["epsilon"] for p in ledger.spending()] == [cost(small), cost(large)]

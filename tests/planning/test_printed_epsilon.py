@@ -8,6 +8,7 @@ import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
 
 from fedpriv.accounting.ledger import Ledger
+from fedpriv.data.facts import DataFacts
 from fedpriv.planning.statement import forecast, statement
 from tests.support import planned, simulate
 
@@ -148,10 +149,10 @@ def test_dp_sgd_settings_do_not_give_away_the_number_of_records(tmp_path):
     given = ("privacy=local_dpsgd", "privacy.noise_multiplier=3")
     one, other = (planned(tmp_path, *given, f"data.examples_per_client={size}").plan for size in (40, 41))
     assert one.dpsgd == other.dpsgd
-    assert "dpsgd.client_size" in " ".join(statement(one, []).warnings)
+    assert "dpsgd.client_size" in " ".join(statement(one, DataFacts()).warnings)
     declared = planned(tmp_path, *given, "dpsgd.client_size=80").plan
     assert declared.dpsgd.sample_rate == 0.25
-    assert "dpsgd.client_size" not in " ".join(statement(declared, []).warnings)
+    assert "dpsgd.client_size" not in " ".join(statement(declared, DataFacts()).warnings)
 
 
 @pytest.mark.parametrize("mode", ["central", "local"])
