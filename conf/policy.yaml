@@ -2,7 +2,7 @@
 policy:
   epsilon: 10.0  # over the device's lifetime, across all runs and servers; null is no limit
   delta: 1.0e-5  # at which that ε holds
-  unit: user  # what ε protects: all the device's data at once, or any one record
+  unit: user  # what ε protects: all the device's data at once, any one `record`, or the column named by data.unit
   modes: [central,distributed,local,local_dpsgd]  # the values of `privacy` that it accepts
   min_cohort: 2  # the fewest devices in a secure sum; 1 also allows an unmasked update without local noise
   max_dropout: 0.5  # the highest secagg.dropout that it accepts

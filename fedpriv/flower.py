@@ -93,7 +93,7 @@ def add_client(
     def step(configuration: str, context: Context) -> Session:
         folder, held = Path(state(context)), _fitted(model, data(context), loss)[1]
         stored.make_folder(folder)
-        rules = Policy.read(folder, policy)
+        rules = Policy.read(folder, policy).for_data({})
         rules.write(folder)
         blank = np.ones_like(held.x[[0, 0]]), np.zeros_like(held.y[[0, 0]])
         installed = Installed(_defaults(), lambda _: held, None, model, loss and per_example(loss), blank)

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,9 @@ def demo(overrides: Sequence[str], timeouts: Timeouts) -> None:
         for number, bundle in enumerate(bundles):
             state, block = folder / names[number], clients.block(np.array([number]))
             state.mkdir()
-            np.savez(state / "data.npz", x=block.x[block.rows], y=block.y[block.rows])
+            arrays = {"x": block.x, "y": block.y, "groups": block.groups}
+            held: dict[str, Any] = {key: each[block.rows] for key, each in arrays.items() if each is not None}
+            np.savez(state / "data.npz", **held)
             policy.write(state)
             data = {"name": PREPARED, "path": str(state / "data.npz")}
             command = node_command(bundle, state, own | {"data": data}, first=False)

@@ -23,7 +23,7 @@ from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
 from fedpriv.deploy.blank import blank_example
 from fedpriv.deploy.device.budget import Cost
-from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.device.policy import Policy, group_of
 from fedpriv.models import model_class
 from fedpriv.models.base import Loss
 from fedpriv.planning.job import Job, make_job
@@ -89,7 +89,7 @@ def admit(configuration: str, policy: Policy, installed: Installed) -> AdmittedR
         for plan in plans:
             _insist(plan.schedule.rounds <= MOST_ROUNDS, "size", "rounds")
             _insist(not plan.dpsgd or plan.dpsgd.steps <= MOST_STEPS, "size", "dpsgd.steps")
-        costs = tuple(map(_cost, plans))
+        costs = tuple(_cost(plan, group_of(installed.settings["data"])) for plan in plans)
     except (
         ValueError,
         TypeError,
@@ -189,12 +189,13 @@ def _workloads(
     return dataclasses.replace(load, model=load.whole, example=(x, y)), load
 
 
-def _cost(plan: Plan) -> Cost:
+def _cost(plan: Plan, group: str | None) -> Cost:
     """What the device will draw itself, or else what the server has declared that it will."""
     drawn, mode = plan.client_events, plan.settings.privacy
     adjacency = mode.adjacency(plan.settings.sampler)
     own, declared = drawn.get("user"), plan.server_event
+    record, group = drawn.get("record"), group if "record" in drawn else None
     if declared is None:
         trust = "protocol" if plan.summation.terms.min_survivors else "nobody"
-        return Cost(own, adjacency, trust, drawn.get("record"))
-    return Cost(Together((own, declared)) if own else declared, adjacency, "server", drawn.get("record"))
+        return Cost(own, adjacency, trust, record, group)
+    return Cost(Together((own, declared)) if own else declared, adjacency, "server", record, group)

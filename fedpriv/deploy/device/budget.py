@@ -7,6 +7,9 @@ do not add, so each reply is first restated for the one unit that the owner prot
             DP-SGD alone gives no such guarantee.
     record  one record is added or removed. That can turn a clipped update into any other, so an event for
             zeroing a user is charged at twice its sensitivity.
+    a group all the rows with one value of `data.unit` are added or removed. Events for a user count as they
+            do for a record. Record-level noise counts only for the unit that it was clipped by: a group's
+            rows exceed one row's clip norm, and one row more can reverse a group's clipped gradient.
 
 A server may choose each request after seeing earlier replies. So the budget is a Rényi filter (Feldman and
 Zrnic 2021) at one order, which the policy fixes before any request is seen.
@@ -42,19 +45,26 @@ class Cost:
     trust: str = "nobody"
     """Whom `user` relies on: `nobody`, the `protocol` and the other devices, or the `server`."""
     record: Event | None = None
+    group: str | None = None
+    """What `record` protects in place of a single record: the rows with one value in this column."""
 
     def event(self, unit: str) -> Event | None:
         """`None` where the reply has no guarantee for this unit."""
-        if unit == "record" and self.record is not None:
+        if self._by_record(unit):
             return self.record
         return self.user if unit == "user" or self.adjacency == "replace_one" else _doubled(self.user)
 
     def trusts(self, unit: str) -> str:
-        return "nobody" if unit == "record" and self.record is not None else self.trust
+        return "nobody" if self._by_record(unit) else self.trust
+
+    def _by_record(self, unit: str) -> bool:
+        return self.record is not None and unit == (self.group or "record")
 
     def to_json(self) -> str:
-        drawn = {"user": self.user, "record": self.record}
+        """A group's event has a key of its own, so that no reader can take it for a single record's."""
+        drawn = {"user": self.user, "grouped" if self.group else "record": self.record}
         written = {unit: json.loads(events.to_json(event)) for unit, event in drawn.items() if event}
+        written |= {"group": self.group} if self.group else {}
         return json.dumps({**written, "adjacency": self.adjacency, "trust": self.trust}, sort_keys=True)
 
     @classmethod
@@ -62,9 +72,9 @@ class Cost:
         values = json.loads(text)
         user, record = (
             events.from_json(json.dumps(values[unit])) if unit in values else None
-            for unit in ("user", "record")
+            for unit in ("user", "grouped" if "group" in values else "record")
         )
-        return cls(user, values["adjacency"], values["trust"], record)
+        return cls(user, values["adjacency"], values["trust"], record, values.get("group"))
 
 
 def share_used(policy: Policy, costs: Mapping[Cost, int]) -> float:

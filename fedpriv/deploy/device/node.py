@@ -36,7 +36,8 @@ def device_settings(folder: Path, overrides: Sequence[str]) -> tuple[Policy, dic
             key_of(text).partition(".")[0] in _OWN_KEYS,
             f"{key_of(text)} is not a device's to set: give policy, {', '.join(_OWN_KEYS)}. The server sends the rest.",
         )
-    return Policy.read(folder, changes), compose(rest)
+    policy, settings = Policy.read(folder, changes), compose(rest)
+    return policy.for_data(settings["data"]), settings
 
 
 def supervise(bundle: Path, folder: Path, policy: Policy, settings: dict[str, Any]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedpriv.core.errors import require
 from fedpriv.data.base import ClientBlock, Examples
 
 PREPARED = "prepared"
@@ -39,7 +40,12 @@ class OwnClient:
 def read_own(source: dict[str, Any], schema: dict[str, Any] | None) -> Examples:
     if source["name"] == PREPARED:
         with np.load(Path(source["path"]), allow_pickle=False) as arrays:
-            return Examples(arrays["x"], arrays["y"])
+            return Examples(arrays["x"], arrays["y"], groups=arrays.get("groups"))
     from fedpriv.data import SOURCES
 
-    return SOURCES.build(source).read(schema)
+    examples = SOURCES.build(source).read(schema)
+    require(
+        source.get("unit") is None or examples.groups is not None,
+        f"data.unit={source.get('unit')} does not group the rows of this data: name one of its columns, or remove it.",
+    )
+    return examples

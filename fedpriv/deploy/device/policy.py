@@ -26,7 +26,7 @@ class Policy:
 
     epsilon: Annotated[float, Interval(ge=0.01, le=10_000)] | None = _DEFAULTS["epsilon"]
     delta: Fraction = _DEFAULTS["delta"]
-    unit: Literal["user", "record"] = _DEFAULTS["unit"]
+    unit: str = _DEFAULTS["unit"]
     modes: tuple[_Mode, ...] = tuple(_DEFAULTS["modes"])
     min_cohort: Count = _DEFAULTS["min_cohort"]
     max_dropout: FractionOrZero = _DEFAULTS["max_dropout"]
@@ -45,9 +45,28 @@ class Policy:
         values = stored.versioned(path, _read_yaml(path)) if (path := folder / FILE).exists() else {}
         return parse(cls, values | dict(changes or {}), "policy")
 
+    def for_data(self, source: Mapping[str, Any]) -> "Policy":
+        """For a device with this `data`. Where that has a `data.unit`, its groups are the records to protect."""
+        group = group_of(source)
+        if self.unit == "record" and group is not None:
+            return dataclasses.replace(self, unit=group)
+        require(
+            self.unit in ("user", "record", group),
+            f"policy.unit={self.unit} protects the rows that share a value in the column of that name: give that "
+            "column as data.unit, or set policy.unit to user or record.",
+        )
+        return self
+
     def write(self, folder: Path) -> None:
         values = {"format": stored.FORMAT, **dataclasses.asdict(self), "modes": list(self.modes)}
         stored.write(folder / FILE, yaml.safe_dump(values, sort_keys=False, default_flow_style=None))
+
+
+def group_of(source: Mapping[str, Any]) -> str | None:
+    """The name, in a policy and a ledger, of the unit that this `data` groups its rows into."""
+    if (column := source.get("unit")) is None:
+        return None
+    return f"{column} (column)" if column in ("user", "record") else str(column)
 
 
 def _read_yaml(path: Path) -> Any:

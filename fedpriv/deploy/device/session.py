@@ -114,7 +114,7 @@ class Session:
         record such a say, so there the schema must be the owner's, by which the data was checked at start.
         """
         source = self.device.installed.settings["data"]
-        by_record = self.device.policy.unit == "record" and self.admitted.job.plan.dpsgd is not None
+        by_record = self.device.policy.unit != "user" and self.admitted.job.plan.dpsgd is not None
         if not (by_record and "schema" in source):
             return self.admitted.schema
         if not source["schema"]:
