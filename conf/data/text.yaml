@@ -9,6 +9,7 @@ format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or do
 text: text  # the column or field of texts; in a table, a position from 1 also works
 label: null  # the column of labels; without any, the task is next_token
 user: null  # the column of user ids
+unit: null  # under DP-SGD, the column whose texts are protected together; null is each text
 names: []  # the columns of a table with no header
 separator: null  # of a table; null finds it
 pattern: "*"  # the files to read in a folder

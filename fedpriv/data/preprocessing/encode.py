@@ -9,7 +9,7 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.data.base import Examples
 from fedpriv.data.files import check_size
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.preprocessing.schema import Hashed, Schema
 from fedpriv.data.preprocessing.subwords import SubwordEncoder
 from fedpriv.data.preprocessing.tokens import VocabularyEncoder
 from fedpriv.data.tabular.words import category_key, compact_key, listed
@@ -17,7 +17,7 @@ from fedpriv.data.tabular.words import category_key, compact_key, listed
 
 def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool = True) -> Examples:
     """What did not fit the schema is added to `notes`. Unless `labelled`, `y` is empty."""
-    inputs, owners = records.inputs, records.owners
+    inputs, owners, groups = records.inputs, records.owners, records.groups
     if schema.features:
         from fedpriv.data.preprocessing.encode_columns import encode_features
 
@@ -28,21 +28,25 @@ def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool
     elif schema.tokens is None:
         raise InputError("The schema is for numbers, and this data is text: check data.schema.")
     else:
+        hashed = schema.hashed_vocabulary or Hashed(buckets=1)
         encoder = (
             SubwordEncoder(schema.tokenizer, schema.input_shape[0])
             if schema.tokens == "subword"
-            else VocabularyEncoder(schema.vocabulary, schema.tokens, schema.input_shape[0])
+            else VocabularyEncoder(
+                schema.vocabulary, schema.tokens, schema.input_shape[0], hashed.buckets, hashed.kept
+            )
         )
         if schema.task == "next_token" and labelled:
             x, y, origins = encoder.windows(inputs)
-            return Examples(x, y, None if owners is None else owners[origins])
+            groups = origins if groups is None else groups[origins]
+            return Examples(x, y, None if owners is None else owners[origins], groups=groups)
         x = encoder.prompts(inputs) if schema.task == "next_token" else encoder.beginnings(inputs)
     y = (
         _targets(records, schema)
         if labelled
         else np.empty(0, np.float32 if schema.task == "regression" else np.int64)
     )
-    return Examples(x, y, owners, schema.unit)
+    return Examples(x, y, owners, schema.unit, groups)
 
 
 def encode_locally(records: Records, schema: Schema, *, labelled: bool) -> Examples:
@@ -54,14 +58,31 @@ def encode_locally(records: Records, schema: Schema, *, labelled: bool) -> Examp
     return examples
 
 
+def fitting(records: Records, schema: Schema) -> np.ndarray:
+    """A mask of the records whose label the schema can encode. Each is judged by itself."""
+    if schema.task == "next_token" or not records.has("label"):
+        return np.ones(len(records), bool)
+    if any(schema.known_classes):
+        return _class_numbers(records, schema) >= 0
+    center, scale = schema.unit
+    y = _float32((records.labels_by(schema) - center) / scale)
+    return np.asarray(np.isfinite(y).all(axis=tuple(range(1, y.ndim))))
+
+
 def _targets(records: Records, schema: Schema) -> np.ndarray:
     require(records.has("label"), f"The task is {schema.task}, and this data has no labels: set data.label.")
     if schema.label and schema.label.threshold is not None:
-        return (records.label_numbers()[:, 0] >= schema.label.threshold).astype(np.int64)
+        return (records.labels_by(schema)[:, 0] >= schema.label.threshold).astype(np.int64)
     if schema.class_names:
-        return _class_numbers(records, schema)
+        y = _class_numbers(records, schema)
+        if (y < 0).any():
+            raise InputError(
+                f"{records.example('label', y < 0)} is not one of the classes ({listed(schema.class_names)}): "
+                f"correct it, {'list it in data.missing, ' * bool(schema.features)}or add it to the schema."
+            )
+        return y
     center, scale = schema.unit
-    y = _float32((records.label_numbers() - center) / scale)
+    y = _float32((records.labels_by(schema) - center) / scale)
     require(
         math.prod(y.shape[1:]) == schema.targets and bool(np.isfinite(y).all()),
         f"Regression needs {schema.targets} target(s) in each record, none too large for float32: "
@@ -71,17 +92,16 @@ def _targets(records: Records, schema: Schema) -> np.ndarray:
 
 
 def _class_numbers(records: Records, schema: Schema) -> np.ndarray:
+    """−1 for a label that is none of them."""
     key = category_key if schema.features else compact_key
-    exact = {name: number for number, name in enumerate(schema.class_names)}
+    spelt, hashed = schema.known_classes
+    exact = {name: number for number, name in enumerate(spelt)}
     loose = {key(name): number for name, number in exact.items()}
     spellings, codes = records.spelt("label")
-    y = np.array([exact.get(name, loose.get(key(name), -1)) for name in spellings], np.int64)[codes]
-    if (y < 0).any():
-        raise InputError(
-            f"{records.example('label', y < 0)} is not one of the classes ({listed(schema.class_names)}): "
-            f"correct it, {'list it in data.missing, ' * bool(schema.features)}or add it to the schema."
-        )
-    return y
+    y = np.array([exact.get(name, loose.get(key(name), -1)) for name in spellings], np.int64)
+    if hashed:
+        y = hashed.extend(y, [key(name) for name in spellings], len(spelt))
+    return np.asarray(y[codes])
 
 
 def _float32(values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedpriv.core.errors import require
+from fedpriv.data.preprocessing.hashing import bucket
 from fedpriv.data.preprocessing.schema import Category, Measure, Schema
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells
@@ -47,8 +48,16 @@ def encode_features(cells: Cells, schema: Schema, notes: list[str]) -> np.ndarra
 def _category_slots(cells: Cells, feature: Category, notes: list[str]) -> np.ndarray:
     column = cells.columns[feature.column]
     known = {category_key(text): index for index, text in enumerate(feature.categories)}
-    slots = np.array([known.get(category_key(text), -1) for text in column.values.to_pylist()], np.int64)
-    unknown = (slots < 0) & ~absent(column.values, numeric=False)
+    keys = [category_key(text) for text in column.values.to_pylist()]
+    slots = np.array([known.get(key, -1) for key in keys], np.int64)
+    present = ~absent(column.values, numeric=False)
+    if feature.hashed:
+        slots = np.where(present, feature.hashed.extend(slots, keys, len(known)), slots)
+    if feature.other:
+        rest = np.flatnonzero(present & (slots < 0))
+        start = feature.width("onehot") - feature.other
+        slots[rest] = [start + bucket(keys[index], feature.other) for index in rest]
+    unknown = (slots < 0) & present
     if unknown.any():
         notes.append(
             f"{cells.first(feature.column, unknown)} is not a known category, and counts as missing "

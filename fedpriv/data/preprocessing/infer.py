@@ -10,7 +10,7 @@ from annotated_types import Interval
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing import tokens
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.schema import Schema, parse_schema
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.words import compact_key, natural_order
 
@@ -67,7 +67,7 @@ def infer(
         )
     else:
         fields, notes = _table(everyone, shaping, options)
-    values = {"format": FORMAT, "source": options.name, **fields}
+    values = {"format": 1, "source": options.name, **fields}
     return Inferred(parse_schema(values, options.name, "The inferred schema"), learnt, notes)
 
 

@@ -1,16 +1,18 @@
 """Step one of three: records as a file holds them, with their users. Then `infer`, then `encode`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular.words import counted
-from fedpriv.data.user_ids import UserRule, find_users
+from fedpriv.data.preprocessing.hashing import bucket
+from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.tabular.words import column_key, counted
+from fedpriv.data.user_ids import UserRule, find_users, user_keys
 
 RecordField = Literal["label", "user"]
 _NO_LABEL = ("", "?", "NA", "N/A", "NaN", "nan")
@@ -34,6 +36,12 @@ class Records:
     owners: np.ndarray | None = None
     """For each record, its user's index in `user_ids`. `with_users` fills in both."""
     user_ids: Sequence[str] = ()
+    groups: np.ndarray | None = None
+    """[n] int64: a hash of each record's value in `data.unit`. `grouped_by` fills it in."""
+    group_name: str | None = None
+    """That column; or `text`, where the examples cut from one text are a group."""
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Further columns that are no inputs, by `column_key`."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -42,8 +50,9 @@ class Records:
         if keep.all():
             return self
         inputs = self.inputs
-        arrays = {name: getattr(self, name) for name in ("labels", "users", "owners")}
-        kept = {name: array[keep] for name, array in arrays.items() if array is not None}
+        arrays = {name: getattr(self, name) for name in ("labels", "users", "owners", "groups")}
+        kept: dict[str, Any] = {name: array[keep] for name, array in arrays.items() if array is not None}
+        kept["extra"] = {name: array[keep] for name, array in self.extra.items()}
         return replace(
             self, inputs=list(compress(inputs, keep)) if isinstance(inputs, list) else inputs[keep], **kept
         )
@@ -62,6 +71,25 @@ class Records:
         )
         return distinct(values)
 
+    def column(self, name: str | int) -> tuple[list[str], np.ndarray]:
+        """As `spelt`, for the column that the source's `unit` or `tier_column` names."""
+        require(
+            column_key(name) in self.extra, f"This data has no column {name}: use a table or text that has."
+        )
+        return distinct(self.extra[column_key(name)])
+
+    def grouped_by(self, name: str | int) -> Self:
+        """Records with one id in the column `name` are one group. Those with none are dropped."""
+        spellings, codes = self.column(name)
+        numbers = np.array([bucket(key, 2**63) if key else -1 for key in user_keys(spellings)], np.int64)
+        groups = numbers[codes]
+        grouped = replace(self, groups=groups, group_name=column_key(name)).where(groups >= 0)
+        if lacking := len(self) - len(grouped):
+            return grouped.noting(
+                f"Dropped {lacking:,} of {counted(len(self), 'record')} with no {name} (data.unit)."
+            )
+        return grouped
+
     def label_numbers(self) -> np.ndarray:
         try:
             return np.asarray(self.labels).astype(np.float64)
@@ -69,6 +97,12 @@ class Records:
             raise InputError(
                 f"Regression needs numbers as labels ({error}): correct them or data.task."
             ) from None
+
+    def labels_by(self, schema: Schema) -> np.ndarray:
+        """As `label_numbers`, with NaN for a label that is no number."""
+        if self.labels is None or self.labels.dtype.kind not in "OUS":
+            return self.label_numbers()
+        return np.array([_number(label) for label in self.labels.flat]).reshape(self.labels.shape)
 
     def example(self, field: RecordField, among: np.ndarray) -> str:
         """For a message: the label or user id of the first record `among` these."""
@@ -134,6 +168,13 @@ def distinct(values: Sequence[Any] | np.ndarray) -> tuple[list[str], np.ndarray]
     seen: dict[str, int] = {}
     codes = np.fromiter((seen.setdefault(_spelling(v), len(seen)) for v in values), np.int64, len(values))
     return list(seen), codes
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def _spelling(value: Any) -> str:

@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -25,11 +26,13 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.files import MIB, existing, read_text
 from fedpriv.data.preprocessing import subwords
+from fedpriv.data.preprocessing.hashing import bucket_positions
 from fedpriv.data.preprocessing.tokens import RESERVED, TokenUnit
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.words import category_key, column_key, listed
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds hash buckets, and a decimal mark and a date order for each column."""
 BINS = 16
 """How many ids stand for a number under `encoding: ids`, unless the schema gives `edges`."""
 _MOST_BYTES = 64 * MIB
@@ -46,19 +49,49 @@ class _SchemaEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Category(_SchemaEntry):
-    column: ColumnKey
-    type: Literal["category"]
-    categories: tuple[Spelling, ...] = Field(min_length=1)
-    missing: tuple[Spelling, ...] = ()
+class Hashed(_SchemaEntry):
+    """Values that are known only by `hashing.bucket(key, buckets)`. They follow those that are spelt out."""
+
+    buckets: PositiveInt
+    kept: tuple[NonNegativeInt, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        _check_distinct([str(number) for number in self.kept])
+        require(max(self.kept, default=0) < self.buckets, "each of kept must be below buckets")
+        return self
+
+    def extend(self, positions: np.ndarray, keys: Sequence[str], start: int) -> np.ndarray:
+        """`positions` among the spelt values, where −1 gives way to a kept bucket's, counted from `start`."""
+        found = bucket_positions(keys, self.buckets, self.kept)
+        return np.where((positions < 0) & (found >= 0), start + found, positions)
+
+
+def _placeholders(hashed: Hashed | None, form: str) -> tuple[str, ...]:
+    return tuple(map(form.format, hashed.kept)) if hashed else ()
+
+
+class Category(_SchemaEntry):
+    """A feature for each of `categories`, then for each bucket that `hashed` keeps, then `other` more."""
+
+    column: ColumnKey
+    type: Literal["category"]
+    categories: tuple[Spelling, ...] = ()
+    hashed: Hashed | None = None
+    other: int = Field(default=0, ge=0, le=limits.FEATURES)
+    """How many features all other values are hashed into. With none, they count as missing."""
+    missing: tuple[Spelling, ...] = ()
+    decimal: DecimalMark | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.width("onehot") > 0, "categories must list one or more")
         _check_distinct([category_key(text) for text in self.categories])
         return self
 
     def width(self, encoding: str) -> int:
-        return len(self.categories) + (encoding == "ids")
+        kept = len(self.hashed.kept) if self.hashed else 0
+        return len(self.categories) + kept + self.other + (encoding == "ids")
 
 
 class Measure(_SchemaEntry):
@@ -73,6 +106,9 @@ class Measure(_SchemaEntry):
     flag_missing: bool = False
     edges: tuple[float | str, ...] | None = None
     missing: tuple[Spelling, ...] = ()
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    """Both come before the schema's own."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -116,18 +152,25 @@ class LabelColumn(_SchemaEntry):
     """One of `classes`; class 1 from `threshold` up; or, for regression, less `center` and over `scale`."""
 
     column: ColumnKey
-    classes: tuple[Spelling, ...] | None = Field(default=None, min_length=2, max_length=limits.CLASSES)
+    classes: tuple[Spelling, ...] | None = Field(default=None, max_length=limits.CLASSES)
+    hashed: Hashed | None = None
+    """Further classes."""
     threshold: float | None = None
     center: float = 0.0
     scale: PositiveFloat | None = None
     missing: tuple[Spelling, ...] = ()
+    decimal: DecimalMark | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if sum(value is not None for value in (self.classes, self.threshold, self.scale)) != 1:
+        if sum(value is not None for value in (self.hashed or self.classes, self.threshold, self.scale)) != 1:
             raise ValueError("give exactly one of classes, threshold and scale (for regression)")
         _check_distinct([category_key(text) for text in self.classes or ()])
         return self
+
+    @property
+    def numeric(self) -> bool:
+        return self.threshold is not None or self.scale is not None
 
 
 class Schema(_SchemaEntry):
@@ -149,6 +192,7 @@ class Schema(_SchemaEntry):
     input_shape: tuple[PositiveInt, ...] = ()
     """For text, the one length that examples are cut or padded to."""
     classes: tuple[Spelling, ...] = Field(default=(), max_length=limits.CLASSES)
+    hashed_classes: Hashed | None = None
     targets: PositiveInt = 1
     """Of a regression."""
     mean: tuple[float, ...] = (0.0,)
@@ -156,6 +200,7 @@ class Schema(_SchemaEntry):
     """Inputs become (x − mean) / std. Each holds one number, or one for every input value."""
     tokens: Literal[TokenUnit, "subword"] | None = None
     vocabulary: tuple[Spelling, ...] = ()
+    hashed_vocabulary: Hashed | None = None
     tokenizer: str = Field(default="", repr=False)
     """For subwords, in place of a vocabulary: a pretrained model's tokenizer.json."""
 
@@ -174,9 +219,10 @@ class Schema(_SchemaEntry):
         for key, values in (("mean", self.mean), ("std", self.std)):
             fits = len(values) in (1, math.prod(self.input_shape))
             require(fits, f"{key} must hold one number, or one for each input value")
-        require(self.task != "classification" or len(self.classes) > 1, "classes must list two or more")
+        if self.task == "classification" or (self.label and not self.label.numeric):
+            require(1 < len(self.class_names) <= limits.CLASSES, f"classes must list 2 to {limits.CLASSES:,}")
         if self.tokens or self.task == "next_token":
-            known = self.tokenizer if self.tokens == "subword" else self.vocabulary
+            known = self.tokenizer if self.tokens == "subword" else self.vocabulary or self.hashed_vocabulary
             whole = bool(self.tokens and known) and len(self.input_shape) == 1
             require(whole, "text needs tokens, a vocabulary and a length as input_shape")
         return self
@@ -192,11 +238,17 @@ class Schema(_SchemaEntry):
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        if (label := self.label) is None:
-            return self.classes if self.task == "classification" else ()
-        if label.threshold is not None:
+        if (label := self.label) and label.threshold is not None:
             return f"{label.column} < {label.threshold:.12g}", f"{label.column} >= {label.threshold:.12g}"
-        return label.classes or ()
+        spelt, hashed = self.known_classes
+        return *spelt, *_placeholders(hashed, "class #{}")
+
+    @property
+    def known_classes(self) -> tuple[tuple[str, ...], Hashed | None]:
+        """Those that are spelt out, and those that are known by bucket."""
+        if self.label:
+            return self.label.classes or (), self.label.hashed
+        return (self.classes, self.hashed_classes) if self.task == "classification" else ((), None)
 
     @property
     def unit(self) -> tuple[float, float]:
@@ -206,7 +258,8 @@ class Schema(_SchemaEntry):
     @property
     def task_spec(self) -> TaskSpec:
         kind = self.task or ("classification" if self.class_names else "regression")
-        tokens = (*RESERVED, *self.vocabulary) if self.tokens else ()
+        hashed = _placeholders(self.hashed_vocabulary, "<token #{}>")
+        tokens = (*RESERVED, *self.vocabulary, *hashed) if self.tokens else ()
         if self.tokens == "subword":
             tokens = subwords.spellings(self.tokenizer)
         names = tokens if kind == "next_token" else self.class_names
@@ -222,8 +275,8 @@ class Schema(_SchemaEntry):
 def parse_schema(values: Any, source: str, origin: str = "The schema") -> Schema:
     require(isinstance(values, Mapping), f"{origin} is not a schema: start from a run's schema.json.")
     require(
-        str(values.get("format")) == str(FORMAT),
-        f"{origin} has format {values.get('format')}, and this version reads format {FORMAT}: "
+        str(values.get("format")) in ("1", "2"),
+        f"{origin} has format {values.get('format')}, and this version reads formats 1 to {FORMAT}: "
         "correct it, or upgrade fedpriv.",
     )
     require(

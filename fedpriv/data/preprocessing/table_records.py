@@ -1,7 +1,7 @@
 """A table's rows as records: the job of each column, and the cells of those that are needed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fedpriv.data.tabular.cells import Cells
 from fedpriv.data.tabular.cleaning import Conventions, absent, blank_markers, measurements, settle
 from fedpriv.data.tabular.grid import Column
 from fedpriv.data.tabular.typed import python_columns
-from fedpriv.data.tabular.words import category_key, listed
+from fedpriv.data.tabular.words import category_key, column_key, listed
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,13 @@ class ColumnRoles:
     """Named by the user, and so kept even if they look like identifiers."""
     ignored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    extra: Mapping[str, str] = field(default_factory=dict)
+    """The columns of `data.unit` and of the tiers, which are no inputs, by the key of the setting's value."""
 
     @property
     def needed(self) -> list[str]:
-        return [name for name in (self.label, self.user, *self.inputs) if name is not None]
+        names = (self.label, self.user, *self.inputs, *self.extra.values())
+        return [name for name in dict.fromkeys(names) if name is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,10 @@ class TableRecords(Records):
 
     def spelt(self, field: RecordField) -> tuple[list[str], np.ndarray]:
         column = self.inputs.columns[getattr(self.roles, field)]
+        return column.values.to_pylist(), column.codes
+
+    def column(self, name: str | int) -> tuple[list[str], np.ndarray]:
+        column = self.inputs.columns[self.roles.extra[column_key(name)]]
         return column.values.to_pylist(), column.codes
 
     def label_numbers(self) -> np.ndarray:
@@ -103,7 +110,7 @@ def roles_in(schema: Schema, *, labelled: bool) -> ColumnRoles:
     label = schema.label
     assert label is not None
     measured = [feature.column for feature in schema.features if _holds_numbers(feature)]
-    measured += [label.column] if labelled and label.classes is None else []
+    measured += [label.column] if labelled and label.numeric else []
     markers = {feature.column: feature.missing for feature in schema.features} | {label.column: label.missing}
     return ColumnRoles(
         label.column if labelled else None, None, tuple(schema.columns), tuple(measured), markers

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedpriv.core.task import NO_TARGET, PADDING
 from fedpriv.data.files import check_size
+from fedpriv.data.preprocessing.hashing import bucket
 
 TokenUnit = Literal["character", "word"]
 
@@ -34,7 +35,17 @@ def commonest(texts: Iterable[str], unit: TokenUnit, size: int) -> tuple[str, ..
 
 
 class VocabularyEncoder:
-    def __init__(self, vocabulary: Sequence[str], unit: TokenUnit, length: int) -> None:
+    def __init__(
+        self,
+        vocabulary: Sequence[str],
+        unit: TokenUnit,
+        length: int,
+        buckets: int = 1,
+        kept: Sequence[int] = (),
+    ) -> None:
+        """The tokens whose hash, among `buckets`, is one of `kept` have the ids after those of `vocabulary`."""
+        self._buckets = buckets
+        self._kept = {number: index for index, number in enumerate(kept, len(RESERVED) + len(vocabulary))}
         self._ids = {token: index for index, token in enumerate(vocabulary, len(RESERVED))}
         self._unit: TokenUnit = unit
         self._length = length
@@ -68,6 +79,9 @@ class VocabularyEncoder:
         return x.reshape(-1, self._length), y.reshape(-1, self._length), origins
 
     def _encode(self, tokens: Sequence[str]) -> list[int]:
+        if self._kept:
+            for token in set(tokens).difference(self._ids):
+                self._ids[token] = self._kept.get(bucket(token, self._buckets), UNKNOWN)
         return list(map(self._ids.get, tokens, repeat(UNKNOWN)))
 
 

@@ -10,14 +10,14 @@ from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Category, Schema
 from fedpriv.data.preprocessing.table_records import TableRecords
-from fedpriv.data.sources.file_source import FileSource
+from fedpriv.data.sources.column_source import ColumnSource
 from fedpriv.data.sources.table_columns import TableSettings, read_files
 from fedpriv.data.tabular.files import find_files
 from fedpriv.data.tabular.words import category_key, column_key, counted, listed, shown
 
 
 @dataclass(frozen=True)
-class Table(TableSettings, FileSource):
+class Table(TableSettings, ColumnSource):
     name: ClassVar[str] = "table"
     tabular: ClassVar[bool] = True
 
@@ -27,9 +27,9 @@ class Table(TableSettings, FileSource):
         self, path: Path, schema: Schema | None, labelled: bool, keep: str | None = None
     ) -> TableRecords:
         """With no user column, except `keep` where the files have it."""
-        return read_files(
-            self, find_files(str(path))[0], schema, labelled=labelled, users=False, optional=keep
-        )
+        files, extra = find_files(str(path))[0], self.extra_columns() if labelled else {}
+        records = read_files(self, files, schema, labelled=labelled, users=False, optional=keep, extra=extra)
+        return self._grouped(records)
 
     def training_records(self, schema: Schema | None, labelled: bool) -> TableRecords:
         test_files, notes = find_files(self.test_path, "data.test_path") if self.test_path else ([], [])
@@ -38,7 +38,7 @@ class Table(TableSettings, FileSource):
             not {file.resolve() for file in files} & {file.resolve() for file in test_files},
             "data.test_path and data.path are the same file: leave data.test_path out to hold out a share of it.",
         )
-        records = read_files(self, files, schema, labelled=labelled)
+        records = read_files(self, files, schema, labelled=labelled, extra=self.extra_columns())
         cells, roles = records.inputs, records.roles
         notes += [*skipped, *roles.notes]
         notes.append(
@@ -55,7 +55,7 @@ class Table(TableSettings, FileSource):
             notes.append(
                 "There is no data.user, so rows go to artificial clients, as if each were a different person."
             )
-        return records.noting(*notes)
+        return self._grouped(records.noting(*notes))
 
     def test_records(self, schema: Schema | None, train: Any) -> Records | None:
         """Read by the schema, so it needs no column that training dropped."""
@@ -107,6 +107,11 @@ class Table(TableSettings, FileSource):
         if merged := [" = ".join(texts[:4]) for texts in spellings.values() if len(texts) > 1]:
             notes.append(f"Merged spellings of classes: {listed(merged, 5)}.")
         return notes
+
+    def _grouped(self, records: TableRecords) -> TableRecords:
+        if self.unit is None or not (column := records.roles.extra.get(column_key(self.unit))):
+            return records
+        return replace(records.grouped_by(self.unit), group_name=column)
 
     def _path(self) -> Path:
         require(

@@ -68,12 +68,15 @@ def read_files(
     labelled: bool = True,
     users: bool = True,
     optional: str | None = None,
+    extra: Mapping[str, str | int] | None = None,
 ) -> TableRecords:
     """The first file shows what the settings mean; the others must have the same columns.
 
     With a schema and without `users`, no user column is read, except `optional` where the files have it.
+    `extra` are further columns that are no features, by the setting that names each.
     """
-    named = [table.label, table.user, *as_list(table.columns), *as_list(table.categorical)]
+    extra = extra or {}
+    named = [table.label, table.user, *extra.values(), *as_list(table.columns), *as_list(table.categorical)]
     expected = [name for name in named if name is not None]
     if schema is not None:
         expected += roles_in(schema, labelled=True).needed
@@ -92,9 +95,9 @@ def read_files(
             sheet=None if table.sheet is None else str(table.sheet),
         )
         if not parts and schema is None:
-            roles = _from_settings(table, cells, len(files))
+            roles = _from_settings(table, cells, len(files), extra)
         elif not parts and schema is not None:
-            roles = _with_settings(roles_in(schema, labelled=labelled), table, schema, cells, users)
+            roles = _with_settings(roles_in(schema, labelled=labelled), table, schema, cells, users, extra)
             if optional in cells.columns:
                 roles = replace(roles, user=optional)
         cells = prepare(cells, roles, given, usual, warn=schema is None)
@@ -108,6 +111,18 @@ def read_files(
 
 def _found(cells: Cells, value: Any, setting: str) -> list[str]:
     return list(dict.fromkeys(cells.find(name, setting) for name in as_list(value)))
+
+
+def _extra(cells: Cells, extra: Mapping[str, str | int], taken: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for setting, value in extra.items():
+        found[column_key(value)] = name = cells.find(value, setting)
+        require(
+            name not in taken,
+            f"{setting} names column {name}, which is the label or a feature: name another, or take it out of "
+            "the features.",
+        )
+    return found
 
 
 def _markers(table: TableSettings, cells: Cells, inputs: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -124,7 +139,9 @@ def _markers(table: TableSettings, cells: Cells, inputs: Sequence[str]) -> dict[
     return {name: tuple(map(str, marks)) if name in inputs else words for name in cells.columns}
 
 
-def _from_settings(table: TableSettings, cells: Cells, files: int) -> ColumnRoles:
+def _from_settings(
+    table: TableSettings, cells: Cells, files: int, extra: Mapping[str, str | int]
+) -> ColumnRoles:
     if table.label is None:
         raise InputError(
             f"data.label is missing: name the column to predict, from {listed(list(cells.columns), 40)}."
@@ -140,7 +157,8 @@ def _from_settings(table: TableSettings, cells: Cells, files: int) -> ColumnRole
             name not in chosen,
             f"Column {name} is the {role}, so it cannot be a feature: remove it from data.columns.",
         )
-    others = [name for name in cells.columns if name not in (label, user)]
+    beside = _extra(cells, extra, [label, *chosen, *categorical])
+    others = [name for name in cells.columns if name not in (label, user, *beside.values())]
     inputs = [
         name for name in others if name not in excluded and (not chosen or name in chosen + categorical)
     ]
@@ -170,11 +188,17 @@ def _from_settings(table: TableSettings, cells: Cells, files: int) -> ColumnRole
         tuple(chosen + categorical),
         tuple(others),
         tuple(notes),
+        beside,
     )
 
 
 def _with_settings(
-    roles: ColumnRoles, table: TableSettings, schema: Schema, cells: Cells, users: bool
+    roles: ColumnRoles,
+    table: TableSettings,
+    schema: Schema,
+    cells: Cells,
+    users: bool,
+    extra: Mapping[str, str | int],
 ) -> ColumnRoles:
     """A schema decides. A setting that says otherwise is refused rather than ignored."""
 
@@ -204,7 +228,7 @@ def _with_settings(
     if users and (named := schema.user if table.user is None else table.user) is not None:
         user = cells.find(named, "The schema's user" if table.user is None else "data.user")
         require(user not in roles.needed, f"Column {user} is the user id: take it out of the schema.")
-    roles = replace(roles, user=user, markers=markers)
+    roles = replace(roles, user=user, markers=markers, extra=_extra(cells, extra, roles.needed))
     unused = [name for name in cells.columns if name not in roles.needed]
     notes = (f"Dropped columns that the schema does not list: {listed(unused, 40)}.",) if unused else ()
     return replace(roles, notes=notes)

@@ -1,6 +1,6 @@
 """Text by user, for classification, regression or next-token prediction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -12,9 +12,9 @@ from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice
 from fedpriv.data.preprocessing.records import Records, objects
 from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources import text_formats
-from fedpriv.data.sources.file_source import FileSource
+from fedpriv.data.sources.column_source import ColumnSource
 from fedpriv.data.sources.text_formats import Texts
-from fedpriv.data.tabular.words import listed
+from fedpriv.data.tabular.words import column_key, listed
 
 MOST_TEXT = 256 * MIB
 """Bytes in a file, and characters in all."""
@@ -26,7 +26,7 @@ TextFormat = Literal["auto", "table", "jsonl", "script", "lines", "document"]
 
 
 @dataclass(frozen=True)
-class TextFiles(FileSource):
+class TextFiles(ColumnSource):
     name: ClassVar[str] = "text"
     typed_labels: ClassVar[bool] = True
 
@@ -68,9 +68,25 @@ class TextFiles(FileSource):
         predicts_tokens = (self.task if schema is None else schema.task) == "next_token"
         labels, users = None if predicts_tokens else _joined(parts, "label"), _joined(parts, "user")
         from_table = self.user is not None and any(self._format(file) == "table" for file in files)
-        return Records(
-            texts, labels, users, tuple(notes), unwanted_users=self.drop_users, ids_from_table=from_table
+        extra = {
+            column_key(name): objects([value for part in parts for value in part[setting]])
+            for setting, name in self.extra_columns().items()
+        }
+        records = Records(
+            texts,
+            labels,
+            users,
+            tuple(notes),
+            unwanted_users=self.drop_users,
+            ids_from_table=from_table,
+            group_name="text" if labels is None else None,
+            extra=extra,
         )
+        return records if self.unit is None else records.grouped_by(self.unit)
+
+    def test_records(self, schema: Schema | None, train: Records) -> Records | None:
+        """A test set needs no column of units or tiers."""
+        return ColumnSource.test_records(replace(self, unit=None).under(self.rules), schema, train)
 
     def _files(self, path: Path) -> tuple[list[Path], list[str]]:
         if not path.is_dir():
@@ -92,6 +108,7 @@ class TextFiles(FileSource):
 
     def _read(self, file: Path, labelled: bool, alone: bool) -> Texts:
         chosen = {"text": self.text} | ({"label": self.label, "user": self.user} if labelled else {})
+        chosen |= self.extra_columns() if labelled else {}
         wanted = {role: column for role, column in chosen.items() if column is not None}
         kind = self._format(file)
         if kind == "table":
@@ -101,7 +118,8 @@ class TextFiles(FileSource):
             return text_formats.from_json_lines(content, file, wanted)
         require(
             len(wanted) == 1,
-            f"data.format={kind} has no columns for data.label or data.user: remove them or data.format.",
+            f"data.format={kind} has no columns for data.label, data.user, data.unit or tiers.column: "
+            "remove them or data.format.",
         )
         if kind == "script" or (kind == "auto" and alone and labelled and text_formats.is_script(content)):
             return Texts(

@@ -29,7 +29,7 @@ def from_table(
     from fedpriv.data.tabular.cells import read_cells
 
     table = read_cells(file, names=names, expected=list(wanted.values()), separator=separator)
-    columns = {role: table.columns[table.find(name, f"data.{role}")].texts() for role, name in wanted.items()}
+    columns = {role: table.columns[table.find(name, _setting(role))].texts() for role, name in wanted.items()}
     return Texts(columns, table.notes)
 
 
@@ -51,13 +51,13 @@ def from_json_lines(content: str, file: Path, wanted: dict[str, str | int]) -> T
         for role, key in keys.items():
             if isinstance(values.get(key), list | dict):
                 raise InputError(
-                    f"{file}, line {number}: {key} must be a text or a number. Check data.{role}."
+                    f"{file}, line {number}: {key} must be a text or a number. Check {_setting(role)}."
                 )
             columns[role].append(values.get(key))
     for role, key in keys.items():
         require(
             key in key_of.values() or not key_of,
-            f"data.{role}={wanted[role]} is not a field of {file}: choose from {listed(sorted(key_of))}.",
+            f"{_setting(role)}={wanted[role]} is not a field of {file}: choose from {listed(sorted(key_of))}.",
         )
     columns["text"] = ["" if text is None else str(text) for text in columns["text"]]
     return Texts(columns)
@@ -88,6 +88,10 @@ def is_script(content: str) -> bool:
     return _is_chat(content) or (
         len(openings) > 1 and sum(map(bool, map(_SPEAKER.fullmatch, openings))) > 0.8 * len(openings)
     )
+
+
+def _setting(role: str) -> str:
+    return role if "." in role else f"data.{role}"
 
 
 def _is_chat(content: str) -> bool:

@@ -106,7 +106,7 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 2", "reads format 1"),
+        ("format: 1", "format: 3", "reads formats 1 to 2"),
         ("source: table", "source: text", "is for data=text, not data=table"),
         ("max: 60", "max: 20", "feature 1: min must be below max"),
         ("max: 60", "max: .nan", "feature 1"),

@@ -1,0 +1,37 @@
+"""What tables and text share: columns that are read beside the inputs, and the rules that they are read by."""
+
+import copy
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from fedpriv.data.base import RULES, DataRequest, FederatedData
+from fedpriv.data.sources.file_source import FileSource
+
+
+@dataclass(frozen=True)
+class ColumnSource(FileSource):
+    unit: str | int | None = None
+
+    rules: ClassVar[int] = RULES
+    tier_column: ClassVar[str | int | None] = None
+    """Neither is a `data.` setting: `under` and `with_tier_column` give a copy that has its own."""
+
+    def under(self, rules: int) -> Self:
+        return self._with("rules", rules)
+
+    def with_tier_column(self, name: str | int | None) -> Self:
+        """Its training records answer `column(name)`, and that column is no feature."""
+        return self._with("tier_column", name)
+
+    def load(self, request: DataRequest) -> FederatedData:
+        return FileSource.load(self.under(request.rules), request)
+
+    def extra_columns(self) -> dict[str, str | int]:
+        """By the setting that names each."""
+        named = {"data.unit": self.unit, "tiers.column": self.tier_column}
+        return {setting: name for setting, name in named.items() if name is not None}
+
+    def _with(self, attribute: str, value: object) -> Self:
+        changed = copy.copy(self)
+        object.__setattr__(changed, attribute, value)
+        return changed
