@@ -6,21 +6,27 @@ and the same noise, and this module alone emits the privacy event.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated
+from fedpriv.algorithms.groups import Units
 from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.normals import standard_normals
 from fedpriv.core.randomness import SecretStream
-from fedpriv.data.base import ClientBlock
+from fedpriv.data.base import ClientBlock, Clients
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_CLIENTS_AT_ONCE = 4096
+_StepParts = list[tuple[np.ndarray, Minibatches]]
+"""What one step samples: minibatches, each with the positions in the block of the clients that it is for."""
 
 
 class ClippedGradients(Protocol):
@@ -33,7 +39,8 @@ class ClippedGradients(Protocol):
     ) -> Tensor:
         """Adds to `sums` [k, d] each client's clipped gradients at its `weights` [k, d]; returns losses [k].
 
-        An example whose gradient is not finite, or that makes the model raise, adds nothing.
+        In a minibatch of groups, what is clipped is the sum of each group's gradients. An example or a group
+        whose gradient is not finite, or that makes the model raise, adds nothing.
         """
 
 
@@ -43,7 +50,7 @@ class DpSgd:
 
     Protects a record under add/remove adjacency, with sensitivity `clip_norm`, trusting only the device.
     The sampling rate, the step count and the denominator are the same public numbers for every client, so
-    none of them depends on how many records a client has.
+    none of them depends on how many records a client has. Where a block has groups, each group is one record.
     """
 
     clip_norm: float
@@ -72,13 +79,27 @@ class DpSgd:
         generators = [stream.generator() for stream in streams]
         noise_std = self.noise_multiplier * self.clip_norm
         losses, seen = weights.new_zeros(len(streams)), np.zeros(len(streams), np.float32)
-        for minibatches in poisson_steps(block, streams, self) if streams else ():
+        for parts in _steps(block, streams, self):
             sums = standard_normals(generators, weights.shape[1], weights.device).mul_(noise_std)
-            if minibatches.counts.any():
-                losses += engine.add(sums, weights, block, minibatches, self.clip_norm)
-                seen += minibatches.counts
+            for clients, part in parts:
+                if len(clients) == len(streams):
+                    losses += engine.add(sums, weights, block, part, self.clip_norm)
+                else:
+                    own = sums[some := clients.tolist()]
+                    losses[some] += engine.add(own, weights[some], block, part, self.clip_norm)
+                    sums[some] = own
+                seen[clients] += part.counts if part.sizes is None else (part.sizes * part.real).sum(1)
             step(sums, self.expected_batch)
         return losses / losses.new_tensor(seen), self.event
+
+
+def unit_count(clients: Clients) -> int:
+    """The records that DP-SGD samples from, over all clients: groups where there are any, else examples."""
+    everyone = clients.population
+    if not everyone or clients.block(np.arange(1)).groups is None:
+        return clients.examples
+    parts = np.split(np.arange(everyone), range(_CLIENTS_AT_ONCE, everyone, _CLIENTS_AT_ONCE))
+    return sum(len(Units.of(clients.block(part)).sizes) for part in parts)
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
@@ -130,3 +151,61 @@ def poisson_steps(block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd)
         steps.append(step)
         first = drawn.stop
     return steps
+
+
+def _steps(block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd) -> Iterator[_StepParts]:
+    if not streams:
+        return
+    if block.groups is not None:
+        yield from poisson_group_steps(block, streams, dpsgd)
+        return
+    everyone = np.arange(len(streams))
+    for minibatches in poisson_steps(block, streams, dpsgd):
+        yield [(everyone, minibatches)] if minibatches.counts.any() else []
+
+
+def poisson_group_steps(
+    block: ClientBlock, streams: list[SecretStream], dpsgd: DpSgd
+) -> Iterator[_StepParts]:
+    """The same where each group is sampled as a whole.
+
+    A group is padded to the next power of two, and goes with the others of that depth. The form in which an
+    engine computes it, and so its rounding, then follows from its own size.
+    """
+    units = Units.of(block)
+    firsts = np.searchsorted(units.owners, np.arange(len(streams) + 1)).tolist()
+    generators = [stream.child("minibatches").generator() for stream in streams]
+    drawn, steps = [], []
+    for generator, (first, stop) in zip(generators, itertools.pairwise(firsts), strict=True):
+        trials = poisson_trials(generator, (stop - first) * dpsgd.steps, dpsgd.sample_rate)
+        when, position = np.divmod(trials, stop - first or 1)
+        drawn.append(first + position)
+        steps.append(when)
+    when = np.concatenate(steps)
+    by_step = np.argsort(when, kind="stable")
+    ends = np.searchsorted(when[by_step], np.arange(1, dpsgd.steps))
+    depths = 2 ** np.ceil(np.log2(units.sizes)).astype(np.int64)
+    for sampled in np.split(np.concatenate(drawn)[by_step], ends):
+        yield [
+            _padded(units, sampled[depths[sampled] == depth], depth, generators)
+            for depth in np.unique(depths[sampled]).tolist()
+        ]
+
+
+def _padded(
+    units: Units, sampled: np.ndarray, depth: int, generators: list[np.random.Generator]
+) -> tuple[np.ndarray, Minibatches]:
+    clients, firsts, counts = np.unique(units.owners[sampled], return_index=True, return_counts=True)
+    places = firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+    chosen = sampled[places]
+    sizes = units.sizes[chosen]
+    within = np.minimum(np.arange(depth), sizes[..., None] - 1)
+    rows = units.rows[units.starts[chosen][..., None] + within]
+    bits = [
+        generators[client].bit_generator.random_raw(count * depth)
+        for client, count in zip(clients.tolist(), counts.tolist(), strict=True)
+    ]
+    keys = np.concatenate(bits).astype(np.int32)[places[..., None] * depth + within]
+    if depth == 1:
+        return clients, Minibatches(rows[..., 0], keys[..., 0], counts)
+    return clients, Minibatches(rows, keys, counts, sizes)

@@ -22,10 +22,22 @@ class Minibatches:
     """[k, width] int32, a key for each example's dropout masks."""
     counts: np.ndarray
     """[k] how many of the rows are real."""
+    sizes: np.ndarray | None = None
+    """[k, width], in a minibatch of groups: the examples in each. `rows` and `keys` are then [k, width, depth],
+    where a smaller group repeats its last example, and `counts` counts groups."""
 
     @property
     def real(self) -> np.ndarray:
         return np.arange(self.rows.shape[1]) < self.counts[:, None]
+
+    @property
+    def depth(self) -> int:
+        return 1 if self.sizes is None else self.rows.shape[2]
+
+    def part(self, clients: slice, columns: slice) -> "Minibatches":
+        counts = np.clip(self.counts[clients] - columns.start, 0, columns.stop - columns.start)
+        sizes = None if self.sizes is None else self.sizes[clients, columns]
+        return Minibatches(self.rows[clients, columns], self.keys[clients, columns], counts, sizes)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ class _FeatureClients(ArrayClients):
 
     def fingerprint(self) -> str:
         named = np.frombuffer(self.source.encode(), np.uint8)
-        return ArrayClients(named, self.y, self.order, self.offsets).fingerprint()
+        return ArrayClients(
+            named, self.y, self.order, self.offsets, self.identities, self.groups
+        ).fingerprint()
 
 
 def as_features(data: FederatedData, model: FrozenFront, device: torch.device) -> FederatedData | None:

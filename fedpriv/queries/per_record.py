@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedpriv.accounting.events import PoissonSampled, Repeated
 from fedpriv.algorithms.dpsgd import DpSgd
+from fedpriv.algorithms.groups import Units
 from fedpriv.core.vectors import Arrays, DenseUpdates, Layout
 from fedpriv.data.base import ClientBlock
 from fedpriv.federation.query import Computed, Query, ServerState
@@ -24,6 +25,7 @@ class PerRecord(Query):
 
     Protects a record under add/remove adjacency, with sensitivity `dpsgd.clip_norm`, trusting only the device.
     It costs what one full-batch step of DP-SGD does, and divides by the same public `expected_batch`.
+    Where a block has groups, each group is one record.
     """
 
     query: Query
@@ -53,17 +55,23 @@ class PerRecord(Query):
         self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
     ) -> Computed:
         dpsgd, dimension = self.dpsgd, self.layout.dimension
-        owners, ones = (
-            np.repeat(np.arange(len(block.clients)), block.sizes),
-            np.ones(len(block.rows), np.int64),
-        )
-        sums = torch.zeros(len(block.clients), dimension, dtype=torch.float64)
-        for some in self.query.blocks(ones) if len(ones) else ():
+        units, sums = Units.of(block), torch.zeros(len(block.clients), dimension, dtype=torch.float64)
+        pending = list(reversed(self.query.blocks(units.sizes))) if len(units.sizes) else []
+        while pending:
+            owners = units.owners[some := pending.pop()]
             # Each record goes by its owner's number, so that its randomness does not depend on its position.
-            records = replace(block.part(owners[some], block.rows[some]), sizes=ones[some])
-            vectors = self.query.compute(broadcast, records, {}, streams).updates
+            records = replace(block.part(owners, units.rows_of(some)), sizes=units.sizes[some])
+            try:
+                vectors = self.query.compute(broadcast, records, {}, streams).updates
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                # Halving ends with the culprit alone. To fail its client would reveal the record.
+                if len(some) > 1:
+                    pending += np.array_split(some, 2)
+                continue
             clipped, _ = FixedClip(dpsgd.clip_norm).bound(vectors, dpsgd.clip_norm).rows(slice(None))
-            sums.index_add_(0, torch.from_numpy(owners[some]), clipped.cpu().double())
+            sums.index_add_(0, torch.from_numpy(owners), clipped.cpu().double())
         for row, client in zip(sums, block.clients, strict=True):
             stream = streams.secret.child("record noise", client)
             noise, event = GaussianNoise().draw(dimension, dpsgd.noise_multiplier, 1.0, stream)

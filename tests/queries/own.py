@@ -67,7 +67,8 @@ class CentredUpdate(ModelUpdate):
 
     def compute(self, broadcast, block, client_state, streams):
         x, y = block.x[block.rows] - broadcast["mean"], block.y[block.rows]
-        centred = dataclasses.replace(block, x=x, y=y, rows=np.arange(len(x)))
+        groups = None if block.groups is None else block.groups[block.rows]
+        centred = dataclasses.replace(block, x=x, y=y, rows=np.arange(len(x)), groups=groups)
         return super().compute(broadcast, centred, client_state, streams)
 
     def result(self, state):

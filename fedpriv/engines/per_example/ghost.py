@@ -3,9 +3,13 @@
 `layerwise` is ghost clipping with the book-keeping of Bu et al. 2023: one backward pass keeps each layer's
 inputs and output gradients, the examples' norms come from those, and so does the clipped sum. `vmap` builds
 every example's gradient, as does `layerwise` for weights outside Linear, convolution and embedding layers.
+
+A group's examples still pass through the model apart. Its outer products are then those of all its examples, so
+it has a ghost norm as a longer sequence would. A large group gets a plain backward pass of its own instead.
 """
 
 import contextlib
+import functools
 import math
 
 import numpy as np
@@ -30,6 +34,8 @@ from fedpriv.engines.vectorised.stack import Stack, quiet_vmap
 _PACKED = 0.6
 # The multiple of that limit which one pass may take before a wide minibatch is split.
 _LARGEST_PASS = 2.5
+# A group with more examples than this repays a backward pass of its own.
+_DEEPEST_GROUP = 32
 
 
 class _Built:
@@ -95,14 +101,16 @@ class _Layer:
             return client_linear(inputs, self._weights)
         return self._weights[torch.arange(len(inputs), device=inputs.device)[:, None], inputs]
 
-    def by_example(self, gradients: list[Tensor], width: int) -> _Built | _Ghost:
-        """A convolution's gradients come out with the channels last."""
+    def by_example(self, gradients: list[Tensor], width: int, kept: Tensor | None) -> _Built | _Ghost:
+        """Or by group, given the examples `kept` [k, width, depth]. A convolution's channels come out last."""
         clients, all_inputs, all_gradients = len(self._weights), [], []
         for (inputs, window), gradient in zip(self._calls, gradients, strict=True):
             if window is not None:
                 inputs, gradient = window.patches(inputs).flatten(1, 2), gradient.movedim(2, -1)
             inputs = inputs.float() if inputs.is_floating_point() else inputs
             all_inputs.append(inputs.unflatten(1, (width, -1)))
+            if kept is not None:
+                gradient = gradient.reshape(*kept.shape, -1, gradient.shape[-1]) * kept[..., None, None]
             all_gradients.append(gradient.reshape(clients, width, -1, gradient.shape[-1]))
         inputs, gradient = joined(all_inputs, 2), joined(all_gradients, 2)
         rows, outputs = gradient.shape[2:]
@@ -118,27 +126,33 @@ class BlockGradients:
         """Without `recover`, one example's error stops the block."""
         self._local = local
         self._stack = Stack(local, fast=layerwise)
-        self._plain = OneByOne(local) if recover else None
+        self._trace = trace
         self._kinds = [use.kind if layerwise else "other" for use in trace.uses]
         self._limits = costs.MemoryLimits.of(trace, local.device)
-        self._example_floats, patches = trace.activations, 0.0
-        for kind, use, shape in zip(self._kinds, trace.uses, local.layout.shapes, strict=True):
-            size = math.prod(shape)
+        self._whole = OneByOne(local, max(1, int(self._limits.step / trace.activations)))
+        self._plain = self._whole if recover else None
+        self._floats = functools.cache(self._count_floats)
+
+    def _count_floats(self, depth: int) -> float:
+        """What a pass holds for one example, or one group of this depth."""
+        floats, patches = self._trace.activations * depth, 0.0
+        for kind, use, shape in zip(self._kinds, self._trace.uses, self._local.layout.shapes, strict=True):
+            size, rows = math.prod(shape), use.rows * depth
             if kind == "other":
-                self._example_floats += size
-            elif kind == "embedding" or costs.ghost_pays(use.rows, size // shape[0], shape[0]):
-                self._example_floats += 4 * use.rows**2
+                floats += size * depth
+            elif kind == "embedding" or costs.ghost_pays(rows, size // shape[0], shape[0]):
+                floats += 4 * rows**2
             else:
-                self._example_floats += size
+                floats += size
             if kind == "convolution":
-                patches = max(patches, use.rows * size / shape[0])
-        self._example_floats += patches
+                patches = max(patches, rows * size / shape[0])
+        return floats + patches
 
     def blocks(self, sizes: np.ndarray, sample_rate: float) -> list[np.ndarray]:
         expected = sizes * sample_rate
         widths = expected + 2 * np.sqrt(expected) + 1
         room = np.minimum(
-            _PACKED * self._limits.step / (widths * self._example_floats),
+            _PACKED * self._limits.step / (widths * self._floats(1)),
             self._limits.step / (4 * self._local.layout.dimension),
         )
         return costs.pack(sizes, costs.width_class(widths), room)
@@ -146,16 +160,23 @@ class BlockGradients:
     def add(
         self, sums: Tensor, weights: Tensor, block: ClientBlock, step: Minibatches, clip_norm: float
     ) -> Tensor:
+        floats = self._floats(step.depth)
+        if step.sizes is not None and (step.depth > _DEEPEST_GROUP or floats > self._limits.step):
+            return self._whole.add(sums, weights, block, step, clip_norm)
         losses = sums.new_zeros(len(sums))
         first, width = 0, step.rows.shape[1]
         while first < width:
             k = int(np.flatnonzero(step.counts > first)[-1]) + 1
             left = width - first
-            most = max(1, int(_LARGEST_PASS * self._limits.step / (k * self._example_floats)))
+            most = max(1, int(_LARGEST_PASS * self._limits.step / (k * floats)))
             columns = slice(first, first + math.ceil(left / math.ceil(left / most)))
-            counts = np.clip(step.counts[:k] - first, 0, columns.stop - first)
-            part = Minibatches(step.rows[:k, columns], step.keys[:k, columns], counts)
-            losses[:k] += self._add_part(sums[:k], weights[:k], block, part, clip_norm)
+            # `blocks` sized the block for single examples, so groups may need fewer clients in a pass.
+            together = k if step.sizes is None else max(1, int(_LARGEST_PASS * self._limits.step / floats))
+            for start in range(0, k, together):
+                some = slice(start, min(start + together, k))
+                losses[some] += self._add_part(
+                    sums[some], weights[some], block, step.part(some, columns), clip_norm
+                )
             first = columns.stop
         return losses
 
@@ -186,7 +207,7 @@ class BlockGradients:
     ) -> Tensor:
         """After an error. Only the culprit may change engines, or it would change the others' rounding."""
         assert self._plain is not None
-        clients, width = step.rows.shape
+        clients, width = step.rows.shape[:2]
         if clients == width == 1:
             return self._plain.add(sums, weights, block, step, clip_norm)
         if clients > 1:
@@ -197,8 +218,7 @@ class BlockGradients:
         for some, first, stop in parts:
             counts = np.clip(step.counts[some] - first, 0, stop - first)
             if counts.any():
-                columns = slice(first, first + int(counts.max()))
-                part = Minibatches(step.rows[some, columns], step.keys[some, columns], counts)
+                part = step.part(some, slice(first, first + int(counts.max())))
                 losses[some] += self._add_part(sums[some], weights[some], block, part, clip_norm)
         return losses
 
@@ -206,14 +226,28 @@ class BlockGradients:
         self, weights: Tensor, block: ClientBlock, step: Minibatches
     ) -> tuple[dict[int, _Built | _Ghost], Tensor]:
         local, width = self._local, step.rows.shape[1]
+        rows, keys = (each.reshape(len(each), -1) for each in (step.rows, step.keys))
         spread, layers = {}, {}
         for index, own in enumerate(local.split(weights)):
             if self._kinds[index] == "other":
-                spread[index] = own.unsqueeze(1).expand(len(own), width, *own.shape[1:])
+                spread[index] = own.unsqueeze(1).expand(*rows.shape, *own.shape[1:])
             else:
                 layers[index] = _Layer(own)
-        x, y = local.inputs(block, step.rows), local.targets(block, step.rows)
-        done = self._stack.run((x, y, to_device(step.keys, local.device)), None, spread, layers)
-        gradients: dict[int, _Built | _Ghost] = {i: _Built(each) for i, each in done.gradients.items()}
-        gradients |= {i: layers[i].by_example(each, width) for i, each in done.tapped.items() if each}
-        return gradients, done.losses
+        x, y = local.inputs(block, rows), local.targets(block, rows)
+        done = self._stack.run((x, y, to_device(keys, local.device)), None, spread, layers)
+        kept = None
+        if step.sizes is not None:
+            kept = to_device(np.arange(step.depth) < step.sizes[..., None], local.device).float()
+        gradients: dict[int, _Built | _Ghost] = {
+            i: _Built(_by_group(each, kept)) for i, each in done.gradients.items()
+        }
+        gradients |= {i: layers[i].by_example(each, width, kept) for i, each in done.tapped.items() if each}
+        return gradients, _by_group(done.losses, kept)
+
+
+def _by_group(values: Tensor, kept: Tensor | None) -> Tensor:
+    """[k, width, ...]: the sums of [k, width × depth, ...] over the examples `kept` [k, width, depth]."""
+    if kept is None:
+        return values
+    sums = kept[:, :, None] @ values.reshape(*kept.shape, -1)
+    return sums.view(*kept.shape[:2], *values.shape[2:])
