@@ -113,7 +113,7 @@ class _Planted(Query):
         if self.canaries.unit == "record":
             kept = self.canaries.included[held]
             records = dataclasses.replace(
-                block, sizes=np.bincount(owners[kept], minlength=count), rows=held[kept]
+                block, sizes=np.bincount(owners[kept], minlength=count), rows=held[kept], groups=None
             )
             engine = _Gradients(self.canaries.directions, self.lengths)
             trainer = dataclasses.replace(cast(DpSgdTrainer, self.real.trainer), engine=engine)
