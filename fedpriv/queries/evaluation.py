@@ -1,0 +1,202 @@
+"""Private evaluation as a query: each unit sends a weighted mean of bounded statistics of its held-out examples.
+
+A unit with n examples gives each the weight 1 / max(n, size cap), so its vector has L2 norm at most 1. What is
+estimated is the metric under these weights, with each loss capped. That is the ordinary per-example metric when no
+loss meets its cap and either no unit is above the size cap or all have one size.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedpriv.algorithms.minibatches import client_keys
+from fedpriv.core.bounds import NonNegative, Positive
+from fedpriv.core.task import TaskSpec
+from fedpriv.core.vectors import Arrays, DenseUpdates, Layout
+from fedpriv.data.base import ClientBlock
+from fedpriv.federation.query import Computed, Query, ServerState
+from fedpriv.mechanisms.trust_models import Streams
+from fedpriv.models import tasks
+from fedpriv.models.base import brief
+from fedpriv.models.copies import seeded, training_copy
+from fedpriv.queries.base import QueryContext, QuerySpec
+from fedpriv.queries.evaluation_encoding import EvaluationEncoding
+from fedpriv.queries.evaluation_examples import ExampleStatistics, keeps_examples_apart
+from fedpriv.queries.evaluation_scores import Z95, NoisyStatistics, ScoreReader
+
+_MOST_ROWS = 2048
+_MOST_INPUT_VALUES = 2**22
+_MOST_UNITS = 1024
+
+
+@dataclass(frozen=True)
+class Evaluation(QuerySpec):
+    unit: tuple[float, float] = (0.0, 1.0)
+    """As `Examples.unit`: `rmse` is in the label's own unit."""
+    typical_size: NonNegative = 1.0
+    """A unit's typical number of held-out examples, public or privately released. At 1, all units weigh the same."""
+    loss_cap: Positive | None = None
+    """The most that an example's loss counts for. By default it follows from the task and the noise."""
+
+    def layout(self, model: Layout, task: TaskSpec) -> Layout:
+        return _layout(task)
+
+    def build(self, context: QueryContext) -> Query:
+        return EvaluationQuery(self, context)
+
+
+def usable(task: TaskSpec, units: float, noise_std: float) -> str | None:
+    """Why noise of this std on the sum would swamp the main metric of this many units, or `None`."""
+    encoding = EvaluationEncoding.of(task)
+    # Times noise_std / units, these are the standard deviations of accuracy, and of a mean squared error.
+    if task.kind == "regression":
+        sent = (encoding.weights("loss") + encoding.weights("error")) / 2 + encoding.weights("table")
+        name, spread, most = "RMSE", np.linalg.norm(sent @ encoding.inverse) / 2 * _base_cap(task), 0.4
+    else:
+        name, spread, most = "accuracy", 1.25, 0.1
+    needed = math.ceil(Z95 * spread * noise_std / most)
+    if units >= max(needed, 1):
+        return None
+    return (
+        f"noise of standard deviation {noise_std:.3g} on the sum would swamp the {name} of {units:,.0f} held-out "
+        f"units, and about {max(needed, 1):,} are needed"
+    )
+
+
+def _layout(task: TaskSpec) -> Layout:
+    return Layout(("statistics",), ((EvaluationEncoding.of(task).dimension,),))
+
+
+def _guessing_loss(task: TaskSpec) -> float:
+    """Of uniform probabilities, or of the mean of a standardised target."""
+    return 1.0 if task.kind == "regression" else math.log(max(task.outputs, 2))
+
+
+def _base_cap(task: TaskSpec) -> float:
+    """An error of three standard deviations, or a probability 55 times below a uniform one."""
+    return 9.0 if task.kind == "regression" else _guessing_loss(task) + 4
+
+
+@dataclass(frozen=True)
+class EvaluationQuery(Query):
+    spec: Evaluation
+    context: QueryContext
+
+    @property
+    def description(self) -> str:
+        return "bounded sums of the model's results on held-out examples"
+
+    @cached_property
+    def headroom(self) -> float:
+        """Higher caps have less bias and more noise, so they rise as the noise on the mean falls."""
+        noise = self.context.noise_std / self.context.denominator
+        return min(max(math.sqrt(0.004 / max(noise, 1e-12)), 1.0), 32.0)
+
+    @property
+    def size_cap(self) -> float:
+        """The number of a unit's examples that count in full."""
+        return 1 + max(self.spec.typical_size - 1, 0) * self.headroom
+
+    @cached_property
+    def statistics(self) -> ExampleStatistics:
+        task, (_, y) = self.context.task, self.context.example
+        error_cap = _base_cap(task) * (self.headroom if task.kind == "regression" else self.headroom**0.5)
+        loss_cap = self.spec.loss_cap or error_cap
+        targets = math.prod(y.shape[1:])
+        loss_only = {"classification": targets != 1, "regression": targets != task.outputs}.get(
+            task.kind, False
+        )
+        error_cap = loss_cap if task.kind == "regression" else error_cap
+        return ExampleStatistics(
+            EvaluationEncoding.of(task), self.context.loss, loss_cap, error_cap, loss_only
+        )
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        return training_copy(self.context.model, self.context.device).eval()
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, context=replace(self.context, device=device))
+
+    def broadcast(self, state: ServerState) -> Arrays:
+        return {"weights": self.context.server.result(dict(state)).numpy()}
+
+    def accepts(self, broadcast: Arrays) -> bool:
+        weights, shape = broadcast.get("weights"), (Layout.of(self.context.model).dimension,)
+        return weights is not None and (weights.shape, weights.dtype) == (shape, np.float32)
+
+    def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
+        return [np.arange(at, min(at + _MOST_UNITS, len(sizes))) for at in range(0, len(sizes), _MOST_UNITS)]
+
+    def compute(
+        self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
+    ) -> Computed:
+        context, model, encoding = self.context, self._model, self.statistics.encoding
+        Layout.of(model).write(torch.tensor(broadcast["weights"], device=context.device), model)
+        sums, failures = np.zeros((len(block.clients), encoding.dimension)), {}
+        held, starts = np.flatnonzero(block.sizes), block.starts
+        seeds = client_keys(streams.public.child("layers"), block.keys, 0).tolist()
+        together = (
+            len(held) > 1
+            and context.loss is tasks.loss_for(context.task)
+            and keeps_examples_apart(model, context.example[0], context.device)
+        )
+        buffers = [] if together else [(buffer, buffer.clone()) for buffer in model.buffers()]
+        pending = [held] if together else list(held[:, None])
+        while pending:
+            units = pending.pop()
+            rows = block.rows[starts[units[0]] : starts[units[-1]] + block.sizes[units[-1]]]
+            try:
+                with seeded(seeds[units[0]], context.device):
+                    sums[units] = self._sums(block, rows, block.sizes[units])
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                if len(units) > 1:
+                    pending += np.array_split(units, 2)
+                else:
+                    failures[int(block.clients[units[0]])] = brief(error)
+            for buffer, before in buffers:
+                buffer.detach().copy_(before)
+        sums /= np.maximum(block.sizes, self.size_cap)[:, None]
+        sums[:, encoding.parts["large"].start] = (block.sizes > self.size_cap) & sums.any(1)
+        vectors = torch.from_numpy(sums @ encoding.matrix.T).float()
+        return Computed(DenseUpdates(vectors, _layout(context.task)), failures=failures)
+
+    def _sums(self, block: ClientBlock, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Of the statistics of consecutive units, a bounded batch at a time."""
+        device, inputs = self.context.device, max(1, math.prod(block.x.shape[1:]))
+        most = max(1, min(_MOST_ROWS, tasks.most_rows(self.context.task), _MOST_INPUT_VALUES // inputs))
+        owners = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
+        sums = torch.zeros(len(sizes), self.statistics.encoding.dimension, dtype=torch.float64)
+        for first in range(0, len(rows), most):
+            batch = rows[first : first + most]
+            outputs = tasks.predict(self._model, block.x[batch], device).to(device)
+            found = self.statistics.of(outputs, torch.tensor(block.y[batch], device=device))
+            sums.index_add_(0, owners[first : first + most], found)
+        return sums.numpy()
+
+    def apply(self, state: ServerState, estimate: Tensor, number: int) -> tuple[ServerState, dict[str, Any]]:
+        context, statistics = self.context, self.statistics
+        total = estimate.double().cpu().numpy() * context.denominator
+        reader = ScoreReader(
+            loss_cap=statistics.loss_cap,
+            loss_scale=_guessing_loss(context.task)
+            * (self.spec.loss_cap or _base_cap(context.task))
+            / _base_cap(context.task),
+            error_cap=statistics.error_cap,
+            unit_scale=abs(self.spec.unit[1]),
+            loss_is_error=context.task.kind == "regression" and context.loss is tasks.squared_error,
+            loss_only=statistics.loss_only,
+        )
+        found = reader.read(
+            NoisyStatistics(statistics.encoding, total, context.noise_std), context.denominator
+        )
+        found["details"] |= {"size_cap": self.size_cap, "loss_cap": statistics.loss_cap}
+        return {}, found
