@@ -4,7 +4,8 @@ path: null  # the .npz file
 test_path: null  # a separate test set, in the same form
 test_fraction: 0.2  # held out for scoring when there is no test set
 hold_out: users  # whole users, or rows: that share of every user's examples
-schema: null  # a public schema.json; null infers one, outside the guarantee
+schema: null  # a public schema.json; null infers one
+infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 features: x  # the array of inputs
 label: y  # the array of classes or targets
 user: null  # the array of user ids; null takes one named user, user_id, client or the like

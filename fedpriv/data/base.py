@@ -1,6 +1,7 @@
 """What every data source provides: clients' examples, a held-out set and the task."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -152,6 +153,11 @@ class FederatedData:
     """Whether the clients were made by a partition, and so are not people."""
     group_name: str | None = None
     """What the clients' `groups` are, such as `patient` or `text`."""
+    user_ids: Sequence[str] = field(default=(), repr=False)
+    """Where the clients are natural users placed by identity: each client's id ("" for one that only makes up
+    the number), and then those of the users who do not train. Never written to a file."""
+    row_identities: np.ndarray | None = field(default=None, repr=False)
+    """Where records were placed by identity: that of each example's record or group, in the clients' order."""
 
 
 class Partition(Protocol):

@@ -1,12 +1,40 @@
-"""Partitions of pooled examples into clients. Each gives every example to exactly one client."""
+"""Partitions of pooled examples into clients. Each gives every example to exactly one client.
 
-from dataclasses import dataclass
+`assign` looks at all examples together, which suits public data. `place` decides each record's client from
+that record alone, as private data needs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from fedpriv.core.bounds import Count, Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream
+from fedpriv.data.identity import choice, uniform
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Private records, as a partition sees them."""
+
+    identities: np.ndarray
+    labels: np.ndarray
+    """Indices into `names`."""
+    names: Sequence[str]
+    public_classes: int = 0
+    """How many of the first `names` are public. Any other label's index depends on what labels there are."""
+
+    def where(self, keep: np.ndarray) -> "Pool":
+        return replace(self, identities=self.identities[keep], labels=self.labels[keep])
+
+
+@runtime_checkable
+class IndependentPartition(Protocol):
+    def place(self, pool: Pool, population: int, stream: PublicStream) -> np.ndarray | None:
+        """The client that holds each record, or `None` if that cannot follow from the record alone."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +54,13 @@ class Dirichlet:
         owners[_sorted_by_label(labels, rng)] = np.concatenate(
             [_uneven_owners(count, population, self.alpha, rng) for count in counts]
         )
+        return owners
+
+    def place(self, pool: Pool, population: int, stream: PublicStream) -> np.ndarray:
+        owners, order = np.empty(len(pool.labels), np.int64), np.argsort(pool.labels)
+        for rows in np.split(order, np.flatnonzero(np.diff(pool.labels[order])) + 1):
+            rng = stream.child("label", pool.names[pool.labels[rows[0]]]).generator()
+            owners[rows] = choice(pool.identities[rows], _shares(population, self.alpha, rng), stream)
         return owners
 
 
@@ -49,6 +84,15 @@ class Shards:
         owners[_sorted_by_label(labels, rng)] = holders[np.arange(len(labels)) * shards // len(labels)]
         return owners
 
+    def place(self, pool: Pool, population: int, stream: PublicStream) -> np.ndarray | None:
+        """Each public class gets an equal part of the shards, however many records it has."""
+        if not (classes := pool.public_classes):
+            return None
+        shards = population * self.shards_per_client
+        places = np.minimum(pool.labels, classes - 1) + uniform(pool.identities, stream)
+        holders = stream.generator().permutation(shards) % population
+        return holders[np.minimum(places * shards / classes, shards - 1).astype(np.int64)]
+
 
 @dataclass(frozen=True)
 class Quantity:
@@ -62,6 +106,10 @@ class Quantity:
         rest = _uneven_owners(len(labels) - population, population, self.alpha, rng)
         return rng.permutation(np.concatenate([np.arange(population), rest]))
 
+    def place(self, pool: Pool, population: int, stream: PublicStream) -> np.ndarray:
+        """No client is promised a record."""
+        return choice(pool.identities, _shares(population, self.alpha, stream.generator()), stream)
+
 
 @dataclass(frozen=True)
 class Iid:
@@ -70,6 +118,9 @@ class Iid:
     def assign(self, labels: np.ndarray, population: int, stream: PublicStream) -> np.ndarray:
         _check_enough(labels, population)
         return stream.generator().permutation(len(labels)) % population
+
+    def place(self, pool: Pool, population: int, stream: PublicStream) -> np.ndarray:
+        return choice(pool.identities, np.ones(population), stream)
 
 
 @dataclass(frozen=True)
@@ -102,6 +153,10 @@ def _sorted_by_label(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return shuffled[np.argsort(labels[shuffled], kind="stable")]
 
 
+def _shares(population: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    return rng.dirichlet(np.full(population, min(alpha, 1e12)))  # a far larger alpha overflows
+
+
 def _uneven_owners(count: int, population: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
-    shares = rng.dirichlet(np.full(population, min(alpha, 1e12)))  # a far larger alpha overflows
+    shares = _shares(population, alpha, rng)
     return np.repeat(np.arange(population), rng.multinomial(count, shares / shares.sum()))

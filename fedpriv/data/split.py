@@ -1,4 +1,8 @@
-"""Turns a source's arrays into a federation: who is a client, and what is held out for scoring."""
+"""Turns arrays into a federation by position, in exact shares: who is a client, and what is held out.
+
+One more unit then moves others, so this is for built-in public data, and for runs under version 1 of the
+rules. `placement` does the same for private data.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -65,17 +69,17 @@ def federate(
         population = request.population or min(DEFAULT_POPULATION, len(rows))
         labels = _labels(examples.y[rows], task)
         owners[rows] = request.partition.assign(labels, population, request.stream.child("partition"))
-        origin = f"made by the {_name(request.partition)} partition"
+        origin = made_by(request.partition)
         if training_owners is not None:
             statement.append(_ARTIFICIAL_CLIENTS)
     clients = ArrayClients.from_owners(examples.x, examples.y, owners, population)
 
-    if held_out is not None and (scored is not None or held_out.owners is not None):
+    if request.rules == 1 and held_out is not None and (scored is not None or held_out.owners is not None):
         statement.append(_SCORED_IN_THE_CLEAR)
     if held_out is not None and held_out.owners is not None:
-        held_out = replace(held_out, owners=_renumbered(held_out.owners, users, population))
-    lines = (*notes, _what_was_read(examples, task), _what_was_made(clients, origin, held_out, request))
-    return FederatedData(clients, held_out, task, lines, tuple(statement), schema)
+        held_out = replace(held_out, owners=renumbered(held_out.owners, users, population))
+    lines = (*notes, *summary(examples, task, clients, origin, held_out, bool(request.validation)))
+    return FederatedData(clients, held_out, task, lines, tuple(statement), schema, artificial=not len(users))
 
 
 def split_rows(
@@ -150,7 +154,7 @@ def _positions(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return np.where(np.isin(values, ordered), np.searchsorted(ordered, values), -1)
 
 
-def _renumbered(owners: np.ndarray, users: np.ndarray, population: int) -> np.ndarray:
+def renumbered(owners: np.ndarray, users: np.ndarray, population: int) -> np.ndarray:
     numbers = _positions(owners, users)
     strangers = numbers < 0
     numbers[strangers] = population + np.unique(owners[strangers], return_inverse=True)[1]
@@ -167,8 +171,21 @@ def _labels(y: np.ndarray, task: TaskSpec) -> np.ndarray:
     return np.digitize(first, np.quantile(first, np.linspace(0, 1, _REGRESSION_BINS + 1)[1:-1]))
 
 
-def _name(partition: Partition) -> str:
-    return "dirichlet" if isinstance(partition, NaturalOrDirichlet) else type(partition).__name__.lower()
+def made_by(partition: Partition) -> str:
+    name = "dirichlet" if isinstance(partition, NaturalOrDirichlet) else type(partition).__name__.lower()
+    return f"made by the {name} partition"
+
+
+def summary(
+    examples: Examples,
+    task: TaskSpec,
+    clients: ArrayClients,
+    origin: str,
+    held_out: Examples | None,
+    validation: bool,
+) -> tuple[str, str]:
+    """Two notes for the person running the job."""
+    return _what_was_read(examples, task), _what_was_made(clients, origin, held_out, validation)
 
 
 def _what_was_read(examples: Examples, task: TaskSpec) -> str:
@@ -182,9 +199,7 @@ def _what_was_read(examples: Examples, task: TaskSpec) -> str:
     return f"Read {len(examples.y):,} examples of size {shape}{users}: {target}."
 
 
-def _what_was_made(
-    clients: ArrayClients, origin: str, held_out: Examples | None, request: DataRequest
-) -> str:
+def _what_was_made(clients: ArrayClients, origin: str, held_out: Examples | None, validation: bool) -> str:
     sizes = np.diff(clients.offsets)
     line = (
         f"{clients.population:,} clients, {origin}, hold {clients.examples:,} examples "
@@ -192,4 +207,4 @@ def _what_was_made(
     )
     if held_out is None:
         return line + "nothing is held out for scoring."
-    return line + f"{len(held_out.y):,} are held out for {'validation' if request.validation else 'testing'}."
+    return line + f"{len(held_out.y):,} are held out for {'validation' if validation else 'testing'}."

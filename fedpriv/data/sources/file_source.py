@@ -1,9 +1,10 @@
-"""The one pipeline for the user's own files: read records, infer a schema, encode, and make clients."""
+"""The one pipeline for the user's own files: read records, make clients, infer a schema, and encode."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,10 +13,13 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.data import legacy
 from fedpriv.data.base import DataRequest, Examples, FederatedData, Partition
 from fedpriv.data.files import existing, train_and_test
+from fedpriv.data.placement import Units, place
 from fedpriv.data.preprocessing.encode import encode, encode_locally
-from fedpriv.data.preprocessing.infer import InferenceOptions, infer
+from fedpriv.data.preprocessing.infer import InferenceOptions, Inferred, infer
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Schema, parse_schema, read_schema
+from fedpriv.data.record_identity import units_of
+from fedpriv.data.sources.prepared import PreparedRecords
 from fedpriv.data.split import HoldOut, federate, split_rows
 from fedpriv.data.tabular.words import counted
 from fedpriv.data.user_ids import UserRule, find_users, user_keys
@@ -38,13 +42,14 @@ class FileSource(ABC):
 
     name: ClassVar[str]
     tabular: ClassVar[bool] = False
-    """If so, held-out records shape no more of the schema than its classes, and test records need no user."""
+    """If so, test records need no user."""
 
     path: str | None = None
     test_path: str | None = None
     test_fraction: FractionOrZero = 0.2
     hold_out: HoldOut = "users"
     schema: str | None = None
+    infer: Literal["auto", "private", "exact"] = "auto"
 
     def __post_init__(self) -> None:
         self._options()
@@ -76,7 +81,54 @@ class FileSource(ABC):
     def own_schema(self) -> Schema | None:
         return read_schema(self.schema, self.name) if self.schema else None
 
+    def prepare(self, request: DataRequest) -> PreparedRecords:
+        """Read the records and place them. Nothing is inferred from them."""
+        request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
+        records = self.training_records(schema, True)
+        records = _not_empty(records.usable(user_keys).with_users(user_keys), "data")
+        notes, options = list(records.notes), replace(self._options(), tokenizer=request.tokenizer)
+        test = self._test_set(schema, records, user_keys)
+        share = 0 if self.test_path or test is not None else self.test_fraction
+        hold_out = self._hold_out(len(records.user_ids), notes)
+        return PreparedRecords(
+            records,
+            place(self._units(records, schema), request, share, hold_out),
+            options,
+            tuple(notes),
+            None,
+            partial(self._same_or_new_test_set, test, schema, records),
+            self.describe,
+        )
+
     def load(self, request: DataRequest) -> FederatedData:
+        """Without a schema of its own, it infers one exactly, from the records that train."""
+        if request.rules == 1:
+            return self._load_by_position(request)
+        prepared, schema, caveats = self.prepare(request), self.own_schema(), []
+        if schema is None:
+            training = prepared.records.where(prepared.placement.trains_with >= 0)
+            found = infer(training, np.ones(len(training), bool), prepared.test_set(None), prepared.options)
+            schema, caveats = found.schema, _inference_caveats(found)
+            prepared = replace(prepared, notes=(*prepared.notes, *found.notes))
+        data = prepared.with_schema(schema)
+        return replace(data, caveats=(*data.caveats, *caveats, *[_INFERRED_TABLE] * schema.inferred))
+
+    def _units(self, records: Records, schema: Schema | None) -> Units:
+        """A partition may go by the task and the classes only as far as they are public."""
+        if schema is None:
+            task, threshold, classes = self._options().task, self._options().threshold, records.classes
+        else:
+            task, threshold = schema.task_spec.kind, schema.label.threshold if schema.label else None
+            classes = schema.class_names
+        return units_of(records, regression=task == "regression", threshold=threshold, classes=classes)
+
+    def _same_or_new_test_set(
+        self, test: Records | None, read_with: Schema | None, train: Records, schema: Schema | None
+    ) -> Records | None:
+        return test if test is not None or schema == read_with else self._test_set(schema, train, user_keys)
+
+    def _load_by_position(self, request: DataRequest) -> FederatedData:
+        """Under version 1 of the rules."""
         request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
         train = self.training_records(schema, True)
         rule = legacy.user_rule(request.rules, table=self.tabular, ids_from_table=train.ids_from_table)
@@ -88,11 +140,9 @@ class FileSource(ABC):
             found = infer(train, self._shaping(train, hold_out, request), test, options)
             schema, test = found.schema, test or self._test_set(found.schema, train, rule)
             notes += found.notes
-            if found.learnt:
-                caveats.append(
-                    f"Preprocessing (the {' and the '.join(found.learnt)}) was inferred from the data without "
-                    "noise, outside the guarantee: review schema.json, and give a public one as data.schema."
-                )
+            caveats += _inference_caveats(found)
+        caveats += [_INFERRED_TABLE] * schema.inferred
+        caveats += [legacy.BY_POSITION, *[legacy.COLUMN_WIDE_PARSING] * self.tabular]
         examples, test_notes = encode(train, schema, notes), list(test.notes if test else ())
         held_out = None if test is None else encode(test, schema, test_notes)
         return federate(
@@ -107,7 +157,7 @@ class FileSource(ABC):
                 *self.describe(train, schema, examples.y),
                 *(f"Test set: {n}" for n in test_notes),
             ],
-            caveats=caveats + [_INFERRED_TABLE] * schema.inferred,
+            caveats=caveats,
             schema=schema.as_json(),
         )
 
@@ -167,6 +217,14 @@ class FileSource(ABC):
             share = 0 if self.test_path else self.test_fraction
             mask[split_rows(len(train), train.owners, share, hold_out, request)[0]] = True
         return mask
+
+
+def _inference_caveats(found: Inferred) -> list[str]:
+    caveat = (
+        f"Preprocessing (the {' and the '.join(found.learnt)}) was inferred from the data without "
+        "noise, outside the guarantee: review schema.json, and give a public one as data.schema."
+    )
+    return [caveat] if found.learnt else []
 
 
 def _not_empty(records: Records, what: str) -> Records:
