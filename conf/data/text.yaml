@@ -5,6 +5,7 @@ test_path: null  # a separate test set, in the same form
 test_fraction: 0.2  # held out for scoring when there is no test set
 hold_out: users  # whole users, or rows: that share of every user's examples
 schema: null  # a public schema.json; null infers one, outside the guarantee
+infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or document (a text a file)
 text: text  # the column or field of texts; in a table, a position from 1 also works
 label: null  # the column of labels; without any, the task is next_token

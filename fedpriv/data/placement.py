@@ -19,8 +19,8 @@ from fedpriv.data.partitions import IndependentPartition, Pool
 from fedpriv.data.split import DEFAULT_POPULATION, HoldOut, keeps_users, made_by, renumbered, summary
 
 _CHOSEN_USERS = (
-    "client={} takes only some of the users, so one user's presence can displace another, which the "
-    "guarantee does not cover: leave client out to train on them all."
+    "client={} takes only some of the users, so one user's presence can displace another, "
+    "outside the guarantee: leave client out to train on them all."
 )
 _DEPENDENT_PARTITION = (
     "The clients were {}, under which one record can move others to another client, outside the guarantee: "
@@ -262,9 +262,11 @@ def _artificial_population(records: int, kept_share: float, request: DataRequest
 
 def _partitioned(pool: Pool, population: int, request: DataRequest, caveats: list[str]) -> np.ndarray:
     partition, stream = request.partition, request.stream.child("partition")
-    if isinstance(partition, IndependentPartition):
-        if (owners := partition.place(pool, population, stream)) is not None:
-            return owners
+    owners = (
+        partition.place(pool, population, stream) if isinstance(partition, IndependentPartition) else None
+    )
+    if owners is not None:
+        return owners
     caveats.append(_DEPENDENT_PARTITION.format(made_by(partition)))
     _, firsts, unit_of_record = np.unique(pool.identities, return_index=True, return_inverse=True)
     return partition.assign(pool.labels[firsts], population, stream)[unit_of_record]

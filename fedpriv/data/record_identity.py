@@ -8,7 +8,7 @@ import numpy as np
 
 from fedpriv.data.identity import combined, copy_numbers, digests, row_digests
 from fedpriv.data.partitions import Pool
-from fedpriv.data.placement import Units, within_users
+from fedpriv.data.placement import Units, grouped, within_users
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.tabular.words import category_key, natural_order
 
@@ -28,6 +28,8 @@ def contents(records: Records) -> tuple[np.ndarray, np.ndarray]:
         exact = content
     else:
         content, exact = _table_contents(records)
+    if records.groups is not None:
+        content = combined(content, records.groups)
     owners, ids = records.owners, records.user_ids
     return within_users(content, owners, ids), within_users(exact, owners, ids)
 
@@ -43,6 +45,8 @@ def units_of(
     keys = [label_key(text, regression, threshold) for text in spellings]
     public = ["0", "1"] if threshold is not None else [label_key(name, False, None) for name in classes]
     pool = pool_of(combined(content, copy_numbers(exact)), keys, codes, public)
+    if records.groups is not None:
+        pool = grouped(pool, records.groups, records.groups.astype(np.uint64))
     return Units(pool, records.owners, records.user_ids)
 
 
@@ -75,9 +79,8 @@ def _table_contents(records: Any) -> tuple[np.ndarray, np.ndarray]:
     from fedpriv.data.tabular.numbers import read_numbers
 
     content, exact = np.zeros(len(records), np.uint64), np.zeros(len(records), np.uint64)
-    for name, column in records.inputs.columns.items():
-        if name == records.roles.user:
-            continue
+    for name in (records.roles.label, *records.roles.inputs):
+        column = records.inputs.columns[name]
         numbers = read_numbers(column.values)
         others = np.isnan(numbers) & ~absent(column.values, numeric=True)
         numbers[others] = read_dates(column.values.filter(others))

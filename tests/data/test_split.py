@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -32,8 +34,8 @@ def test_users_are_the_clients_and_whole_users_are_held_out():
     assert not set(training(data)[:, 1]) & set(data.held_out.x[:, 1])
     assert set(data.held_out.owners) == {16, 17, 18, 19}
     assert said(data.notes, "200 examples of size 2 from 20 users: 2 classes")
-    assert said(data.caveats, "held-out examples")
-    assert not said(data.caveats, "artificial")
+    assert not data.artificial
+    assert said(federate(examples(PEOPLE), TASK, replace(request(), rules=1)).caveats, "held-out examples")
 
 
 def test_client_takes_some_of_the_users_and_never_more_than_exist():

@@ -83,8 +83,8 @@ def test_merged_and_similar_ids_are_reported(file):
 
 def test_whole_users_are_held_out(file):
     data = load(write(file, clean_rows()))
-    assert (data.clients.population, len(data.held_out.y)) == (20, 15)
-    assert data.held_out.owners.min() >= 20
+    assert (data.clients.population, len(data.held_out.y)) == (19, 18)
+    assert data.held_out.owners.min() == 19 and data.private_held_out
 
 
 def test_an_unnamed_user_column_is_pointed_out(file):
@@ -106,9 +106,10 @@ def sites(tmp_path):
 
 def test_each_file_is_a_user_and_few_users_give_up_rows(sites):
     data = load(sites, user=None, names=HEADER)
-    assert data.clients.sizes(np.arange(3)).tolist() == [20, 20, 20]
+    assert data.clients.sizes(np.arange(3)).tolist() == [22, 21, 22]
     assert "survey.names" in said(data)
-    assert load(sites, user=None, names=HEADER, hold_out="users").clients.population == 2
+    whole = load(sites, user=None, names=HEADER, hold_out="users", test_fraction=0.5)
+    assert set(np.diff(whole.clients.offsets)) == {25} and whole.clients.population < 3
     assert load(sites / "*.data", user=None, names=HEADER).clients.population == 2
 
 

@@ -95,7 +95,6 @@ class FileSource(ABC):
             place(self._units(records, schema), request, share, hold_out),
             options,
             tuple(notes),
-            None,
             partial(self._same_or_new_test_set, test, schema, records),
             self.describe,
         )
@@ -111,6 +110,7 @@ class FileSource(ABC):
             schema, caveats = found.schema, _inference_caveats(found)
             prepared = replace(prepared, notes=(*prepared.notes, *found.notes))
         data = prepared.with_schema(schema)
+        require(data.clients.examples > 0, " ".join(["No training record fits the schema.", *data.notes]))
         return replace(data, caveats=(*data.caveats, *caveats, *[_INFERRED_TABLE] * schema.inferred))
 
     def _units(self, records: Records, schema: Schema | None) -> Units:

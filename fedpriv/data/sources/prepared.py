@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from fedpriv.core.errors import require
 from fedpriv.data.base import ArrayClients, FederatedData
 from fedpriv.data.placement import Placement
-from fedpriv.data.preprocessing.encode import encode
+from fedpriv.data.preprocessing.encode import encode, fitting
 from fedpriv.data.preprocessing.infer import InferenceOptions
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Schema
@@ -23,7 +24,6 @@ class PreparedRecords:
     placement: Placement = field(repr=False)
     options: InferenceOptions
     notes: tuple[str, ...]
-    group_name: str | None
     test_set: Callable[[Schema | None], Records | None] = field(repr=False)
     """The public test set, if there is one and it can be read with this schema."""
     describe: Callable[[Records, Schema, np.ndarray], list[str]] = field(repr=False)
@@ -32,7 +32,9 @@ class PreparedRecords:
     def clients(self) -> ArrayClients:
         """The training clients. Their `x` is `records`, and their `y` is zeros."""
         count = len(self.records)
-        return self.placement.clients(self.records, np.zeros(count, np.int64), np.arange(count), self._groups)
+        return self.placement.clients(
+            self.records, np.zeros(count, np.int64), np.arange(count), self.records.groups
+        )
 
     @property
     def private_held_out(self) -> bool:
@@ -47,6 +49,10 @@ class PreparedRecords:
     def held_out_shared(self) -> bool:
         """Whether those are the training clients."""
         return self.placement.held_out_shared
+
+    @property
+    def group_name(self) -> str | None:
+        return self.records.group_name
 
     @property
     def artificial(self) -> bool:
@@ -69,29 +75,31 @@ class PreparedRecords:
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
     def with_schema(self, schema: Schema) -> FederatedData:
-        """The same clients and hold-out, encoded."""
-        notes = list(self.notes)
+        """The same clients and hold-out, encoded. A record whose label does not fit the schema is left out."""
         # Each record is its own owner here, which tells the record that each example came from.
-        examples = encode(replace(self.records, owners=np.arange(len(self.records))), schema, notes)
-        origins, groups, group_name = np.asarray(examples.owners), self._groups, self.group_name
-        if groups is None and schema.task == "next_token":
-            groups, group_name = np.arange(len(self.records)), "text"
-        notes += self.describe(self.records, schema, examples.y)
+        records = _fitted(
+            replace(self.records, owners=np.arange(len(self.records)), notes=self.notes), schema
+        )
+        notes = list(records.notes)
+        examples = encode(records, schema, notes)
+        notes += self.describe(records, schema, examples.y)
         test = None
         if (test_records := self.test_set(schema)) is not None:
+            test_records = _fitted(test_records, schema)
             test_notes = list(test_records.notes)
+            require(len(test_records) > 0, " ".join(["No test record fits the schema.", *test_notes]))
             test = encode(test_records, schema, test_notes)
             notes += [f"Test set: {note}" for note in test_notes]
         return self.placement.federated(
-            replace(examples, groups=None if groups is None else groups[origins]),
-            origins,
+            examples,
+            np.asarray(examples.owners),
             schema.task_spec,
             test=test,
             notes=notes,
             schema=schema.as_json(),
-            group_name=group_name,
+            group_name=None if examples.groups is None else self.group_name or "text",
         )
 
-    @property
-    def _groups(self) -> np.ndarray | None:
-        return getattr(self.records, "groups", None)
+
+def _fitted(records: Records, schema: Schema) -> Records:
+    return records.dropping(~fitting(records, schema), "a label that does not fit the schema", "label")

@@ -74,7 +74,7 @@ def test_ids_share_one_table_without_overlap(file):
 
 def test_a_one_hot_blow_up_is_refused(file, monkeypatch):
     monkeypatch.setattr(limits, "FEATURE_BYTES", 10_000)
-    with pytest.raises(InputError, match=r"Column income makes 60 .*data\.encoding=ids"):
+    with pytest.raises(InputError, match=r"Column income makes 57 .*data\.encoding=ids"):
         load(write(file, clean_rows()), categorical="income")
 
 

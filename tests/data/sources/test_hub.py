@@ -73,7 +73,7 @@ def test_a_saved_data_set_with_writers(datasets, tmp_path, inputs):
 def test_a_name_is_fetched_once_through_the_library(datasets, digits, monkeypatch):
     calls = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *names: calls.append(names) or {"train": digits})
-    assert load("hub", 2, dataset="someone/digits", subset="small").clients.examples == 32
+    assert load("hub", 2, dataset="someone/digits", subset="small", test_fraction=0).clients.examples == 40
     assert calls == [("someone/digits", "small")]
 
 

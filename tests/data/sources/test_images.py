@@ -41,9 +41,9 @@ def test_folders_by_user(tmp_path, layout):
 def test_new_images_take_the_shape_in_the_schema(tmp_path):
     for name in ("old/cat/1.png", "old/dog/1.png", "new/x.png", "own/dog/1.png"):
         draw(tmp_path / name)
-    data = load("images", path=tmp_path / "old", size=5, colour=False)
+    data = load("images", path=tmp_path / "old", size=5, colour=False, test_fraction=0)
     new = source("images", path=tmp_path / "new").read(data.schema, labelled=False)
-    assert np.array_equal(new.x, data.held_out.x)
+    assert np.array_equal(new.x, data.clients.x[:1])
     assert source("images", path=tmp_path / "own").read(data.schema).y.tolist() == [1]
 
 

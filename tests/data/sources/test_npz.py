@@ -25,10 +25,11 @@ def archive(tmp_path):
 
 def test_users_classes_and_scale_are_inferred_and_declared(archive):
     data = load("npz", path=archive())
-    assert sizes(data) == [4] * 8
+    assert sizes(data) == [4] * 9
     assert data.task.class_names == ("2", "10")
-    assert np.allclose(data.clients.x.mean(axis=0), 0, atol=1e-5)
-    assert np.allclose(data.clients.x.std(axis=0), [1, 1, 0], atol=1e-5)
+    training = data.clients.x[data.clients.order]
+    assert np.allclose(training.mean(axis=0), 0, atol=1e-5)
+    assert np.allclose(training.std(axis=0), [1, 1, 0], atol=1e-5)
     assert said(data.caveats, "label set and the inputs' mean")
 
 
@@ -84,7 +85,7 @@ def test_split_arrays_of_images_without_users(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=images, y_train=Y[:, None], x_test=images[:5], y_test=Y[:5, None])
     data = load("npz", 4, path=tmp_path / "a.npz")
     assert (data.task.input_shape, data.clients.examples, len(data.held_out.y)) == ((3, 8, 6), 40, 5)
-    assert said(data.caveats, "artificial client")
+    assert data.artificial and not data.private_held_out
 
 
 def test_a_test_file_shares_the_numbering_of_users(archive):
