@@ -162,7 +162,7 @@ def place(units: Units, request: DataRequest, test_fraction: float, hold_out: Ho
     if users is not None:
         identities[: len(users)] = people[users]
 
-    if by_user:
+    if owners is not None and by_user:
         held_out_units, holders = len(held_out_users), population + np.searchsorted(held_out_users, owners)
     elif users is not None:
         held_out_units, holders = population, numbers[owners]

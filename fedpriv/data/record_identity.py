@@ -40,7 +40,7 @@ def units_of(
     """Copies of a record are numbered, which spreads them out; one more copy leaves the others as they were."""
     content, exact = contents(records)
     spellings, codes = [""], np.zeros(len(records), np.int64)
-    if records.has("label") and np.ndim(records.labels) <= 1:
+    if records.has("label") and (records.labels is None or records.labels.ndim == 1):
         spellings, codes = records.spelt("label")
     keys = [label_key(text, regression, threshold) for text in spellings]
     public = ["0", "1"] if threshold is not None else [label_key(name, False, None) for name in classes]

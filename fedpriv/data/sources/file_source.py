@@ -110,7 +110,15 @@ class FileSource(ABC):
             schema, caveats = found.schema, _inference_caveats(found)
             prepared = replace(prepared, notes=(*prepared.notes, *found.notes))
         data = prepared.with_schema(schema)
-        require(data.clients.examples > 0, " ".join(["No training record fits the schema.", *data.notes]))
+        needs = (
+            "Regression needs numbers as labels"
+            if data.task.kind == "regression"
+            else "It lacks their classes"
+        )
+        require(
+            data.clients.examples > 0,
+            f"No training record fits the schema. {needs}: correct the labels, data.task or data.schema.",
+        )
         return replace(data, caveats=(*data.caveats, *caveats, *[_INFERRED_TABLE] * schema.inferred))
 
     def _units(self, records: Records, schema: Schema | None) -> Units:

@@ -15,6 +15,7 @@ from fedpriv.data.preprocessing.infer import InferenceOptions
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.record_identity import contents
+from fedpriv.data.tabular.words import counted
 
 
 @dataclass(frozen=True)
@@ -102,4 +103,11 @@ class PreparedRecords:
 
 
 def _fitted(records: Records, schema: Schema) -> Records:
-    return records.dropping(~fitting(records, schema), "a label that does not fit the schema", "label")
+    fits = fitting(records, schema)
+    if fits.all():
+        return records
+    flat = records.labels is None or records.labels.ndim == 1
+    return records.where(fits).noting(
+        f"Check the labels: dropped {np.count_nonzero(~fits):,} of {counted(len(records), 'record')} whose "
+        f"label does not fit the schema, such as {records.example('label', ~fits) if flat else 'a row of targets'}."
+    )

@@ -117,7 +117,7 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
         ("column: city", "column: outcome", "listed twice"),
         ("column: city", "column: town", "no column town"),
         ("classes:", "threshold: 1, classes:", "exactly one of"),
-        ("[no, yes, NA]", "[no, NA]", "row 3: 'yes' in column outcome is not one of the classes"),
+        ("[no, yes, NA]", "[up, down]", "No training record fits the schema"),
         ("user: User ID", "std: [2]", "std: no such key for data=table"),
         ("features:", "features: [", "neither JSON nor YAML"),
     ],

@@ -25,7 +25,7 @@ def archive(tmp_path):
 
 def test_users_classes_and_scale_are_inferred_and_declared(archive):
     data = load("npz", path=archive())
-    assert sizes(data) == [4] * 9
+    assert sizes(data) == [4] * 7
     assert data.task.class_names == ("2", "10")
     training = data.clients.x[data.clients.order]
     assert np.allclose(training.mean(axis=0), 0, atol=1e-5)
@@ -124,7 +124,7 @@ def test_bad_archives_are_refused(archive, arrays, keys, message):
     [
         ({"format": 2}, "format 1"),
         ({"source": "text"}, "for data=text"),
-        ({"classes": ["2", "3"]}, "'10' is not one of the classes"),
+        ({"classes": ["4", "3"]}, "No training record fits the schema"),
         ({"classes": ["2", "2"]}, "listed twice"),
         ({"std": [0]}, "std, 0: Input should be greater"),
         ({"mean": [1, 2]}, "mean must hold"),
@@ -149,3 +149,12 @@ def test_missing_foreign_and_oversized_files_are_refused(archive, tmp_path, monk
     for path, message in cases.items():
         with pytest.raises(InputError, match=message):
             load("npz", path=path)
+
+
+def test_a_record_whose_class_the_schema_lacks_is_left_out_by_itself(archive, tmp_path):
+    whole = load("npz", path=archive())
+    schema = write(tmp_path / "schema.json", whole.schema | {"classes": ["2", "3"]})
+    data = load("npz", path=archive(), schema=schema)
+    assert data.clients.population == whole.clients.population
+    assert data.clients.examples == np.count_nonzero(whole.clients.y[whole.clients.order] == 0)
+    assert said(data.notes, "does not fit the schema, such as '10'")
