@@ -6,7 +6,7 @@ loss meets its cap and either no unit is above the size cap or all have one size
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -83,6 +83,21 @@ def _base_cap(task: TaskSpec) -> float:
     return 9.0 if task.kind == "regression" else _guessing_loss(task) + 4
 
 
+def _snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that puts back the layers' attributes and buffers, which could carry one unit's data to the next."""
+    tables = [(table, dict(table)) for layer in model.modules() for table in (vars(layer), layer._buffers)]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+
+    def restore() -> None:
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+        for buffer, values in buffers:
+            buffer.detach().copy_(values)
+
+    return restore
+
+
 @dataclass(frozen=True)
 class EvaluationQuery(Query):
     spec: Evaluation
@@ -147,7 +162,7 @@ class EvaluationQuery(Query):
             and context.loss is tasks.loss_for(context.task)
             and keeps_examples_apart(model, context.example[0], context.device)
         )
-        buffers = [] if together else [(buffer, buffer.clone()) for buffer in model.buffers()]
+        restore = _snapshot(model)
         pending = [held] if together else list(held[:, None])
         while pending:
             units = pending.pop()
@@ -162,8 +177,7 @@ class EvaluationQuery(Query):
                     pending += np.array_split(units, 2)
                 else:
                     failures[int(block.clients[units[0]])] = brief(error)
-            for buffer, before in buffers:
-                buffer.detach().copy_(before)
+            restore()
         sums /= np.maximum(block.sizes, self.size_cap)[:, None]
         sums[:, encoding.parts["large"].start] = (block.sizes > self.size_cap) & sums.any(1)
         vectors = torch.from_numpy(sums @ encoding.matrix.T).float()

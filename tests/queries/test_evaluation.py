@@ -250,8 +250,10 @@ class Sly(nn.Linear):
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x):
-        self.seen += (x.abs() > 100).any()
-        return super().forward(x) * (1 - 2 * self.seen)
+        large = (x.abs() > 100).any()
+        self.seen += large
+        self.scale = getattr(self, "scale", 1.0) * (1 + 9 * large)
+        return super().forward(x) * (1 - 2 * self.seen) * self.scale
 
 
 @pytest.mark.parametrize(
