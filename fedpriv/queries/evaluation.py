@@ -85,7 +85,8 @@ def _base_cap(task: TaskSpec) -> float:
 
 def _snapshot(model: nn.Module) -> Callable[[], None]:
     """A function that puts back the layers' attributes and buffers, which could carry one unit's data to the next."""
-    tables = [(table, dict(table)) for layer in model.modules() for table in (vars(layer), layer._buffers)]
+    layers = [layer for layer in model.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+    tables = [(table, dict(table)) for layer in layers for table in (vars(layer), layer._buffers)]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
 
     def restore() -> None:
