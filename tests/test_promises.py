@@ -76,7 +76,8 @@ def test_a_stored_run_opens_whole_and_resumes(tmp_path, capsys, stored):
     assert main(["ledger", str(folder), "--json"]) == 0
     replayed = json.loads(capsys.readouterr().out)
     assert replayed["rounds"] == before["rounds"] == 2
-    assert replayed["guarantees"] == [pytest.approx(guarantee) for guarantee in before["guarantees"]]
+    for now, then in zip(replayed["guarantees"], before["guarantees"], strict=True):
+        assert {key: now[key] for key in then} == pytest.approx(then)
     assert main(["report", str(folder)]) == 0
     assert fedpriv.load(folder).guarantees[0].epsilon == pytest.approx(before["guarantees"][0]["epsilon"])
     assert main(["simulate", f"resume={folder}"]) == 0

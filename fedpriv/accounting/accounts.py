@@ -27,18 +27,38 @@ class Guarantee:
     accountant: str
     tier: int | None = None
     """Under personal budgets, the tier of users that it covers."""
+    not_covered: tuple[str, ...] = ()
+    """What the run hands out of the private data beyond ε, a sentence each. Empty when ε covers all its outputs."""
+    protects: str | None = None
+    """The unit in words, where `unit` would mislead: `artificial client`, or `patient within one client`."""
+    against: str | None = None
+    """The observer in words, where the guarantee does not hold against all `others`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "not_covered", tuple(self.not_covered))  # JSON has only lists
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return given | {"not_covered": list(self.not_covered)}
 
     @property
     def method(self) -> str:
         return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant} accountant"
 
     def __str__(self) -> str:
-        observer = "the server" if self.observer == "server" else "everyone but the server"
-        unit = self.unit if self.tier is None else f"{self.unit} of tier {self.tier}"
-        return f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {unit}, against {observer}"
+        observer = self.against or ("the server" if self.observer == "server" else "everyone but the server")
+        text = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {unit_in_words(self)}"
+        return f"{text}, against {observer}{with_exceptions(len(self.not_covered))}"
+
+
+def unit_in_words(guarantee: Guarantee) -> str:
+    unit = guarantee.protects or guarantee.unit
+    return unit if guarantee.tier is None else f"{unit} of tier {guarantee.tier}"
+
+
+def with_exceptions(count: int) -> str:
+    """What follows an ε that leaves `count` things uncovered."""
+    return f", with {count} exception{'s' * (count > 1)}" if count else ""
 
 
 def rounded_up(value: float) -> str:

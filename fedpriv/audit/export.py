@@ -1,7 +1,7 @@
-"""The bundle for a privacy officer. Format 1 is a ZIP file:
+"""The bundle for a privacy officer. Format 2 is a ZIP file:
 
     manifest.json   the format, and the SHA-256 of every other file
-    report.html     the run's page without diagnostics: the statement in words
+    report.html     the run's page: the statement in words
     statement.json  the guarantees, who is trusted, and what is not covered
     ledger.json     each account's terms, its ε, and the events that give it
     config.yaml     every setting
@@ -10,6 +10,8 @@
 
 Each file is built from named fields, never copied from the ledger: that holds the checkpoint, with any secret
 noise state, who took part, and a fingerprint of the data.
+
+Format 1 is the same, less each guarantee's `not_covered`, which follows from its warnings.
 """
 
 import dataclasses
@@ -28,6 +30,7 @@ import yaml
 
 from fedpriv.accounting import events
 from fedpriv.accounting.accounts import Account, Balance, Charge, Guarantee, guarantees_of
+from fedpriv.accounting.scope import Scope
 from fedpriv.audit import stored
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.version import __version__
@@ -35,8 +38,8 @@ from fedpriv.report.page import REPORT, settings_rows, write_page
 from fedpriv.report.record import RunRecord
 from fedpriv.report.run import run_context
 
-FORMAT = 1
-MANIFEST, LEDGER, STATEMENT = "manifest.json", "ledger.json", "statement.json"
+FORMAT = 2
+MANIFEST, LEDGER, STATEMENT, CONFIG = "manifest.json", "ledger.json", "statement.json", "config.yaml"
 MOST_BYTES = 64 << 20
 """Unpacked, for a bundle to be verified."""
 _WORDS = ("trust", "sampling", "noise", "warnings", "not_covered", "beside", "phases")
@@ -45,15 +48,15 @@ _MAY_DIFFER = ("seed", "public_seed", "runtime", "device", "tensorboard", "eval.
 
 def bundle(run: Path, audit: Path | None) -> bytes:
     record = RunRecord.read(run)
-    record = dataclasses.replace(
-        record, settings=stored.shareable(record.settings), profile={}, diagnostics=[]
-    )
     statement = {
         "format": FORMAT,
         "status": record.summary.get("status", "unfinished"),
         "experiment": record.settings.get("seed") is not None,
         "rounds": record.rounds,
-        "guarantees": [guarantee.to_json() for guarantee in guarantees_of(record.balances)],
+        "guarantees": [
+            guarantee.to_json() for guarantee in record.scope.applied(guarantees_of(record.balances))
+        ],
+        "scope": dataclasses.asdict(record.scope),
         **{key: record.statement[key] for key in _WORDS if key in record.statement},
     }
     ledger = {
@@ -66,7 +69,7 @@ def bundle(run: Path, audit: Path | None) -> bytes:
         REPORT: _page(record),
         STATEMENT: _json(statement),
         LEDGER: _json(ledger),
-        "config.yaml": yaml.safe_dump(record.settings, sort_keys=False, allow_unicode=True).encode(),
+        CONFIG: yaml.safe_dump(record.settings, sort_keys=False, allow_unicode=True).encode(),
         "versions.json": _json(record.versions),
         **({} if audit is None else _audit(audit, record)),
     }
@@ -105,6 +108,7 @@ def verify(source: Path | io.BytesIO) -> Verified:
         TypeError,
         AttributeError,
         RuntimeError,
+        yaml.YAMLError,
     ) as error:
         raise InputError(
             f"{source} is not a whole fedpriv export ({type(error).__name__}: {error}): export the run again."
@@ -121,12 +125,14 @@ def _verified(files: dict[str, bytes]) -> Verified:
         if digests.get(name) != manifest["sha256"].get(name)
     ]
     balances = [_replayed(account) for account in json.loads(files[LEDGER])["accounts"]]
-    guarantees = guarantees_of(balances)
     # Under a Rényi filter ε is the cap whatever the events are, so it is these that must be checked.
     if not all(balance.within_cap() for balance in balances if balance.account.filter_order is not None):
         faults.append("The events pass the cap of their Rényi filter.")
     statement = json.loads(files[STATEMENT])
-    stated = statement["guarantees"]
+    scope = Scope.stored(statement, yaml.safe_load(files[CONFIG]))
+    guarantees, stated = scope.applied(guarantees_of(balances)), statement["guarantees"]
+    if "scope" not in statement:
+        stated = [found.to_json() for found in scope.applied(Guarantee(**entry) for entry in stated)]
     if len(stated) != len(guarantees) or not all(map(_agrees, guarantees, stated)):
         faults.append("The events do not give the guarantees that the statement claims.")
     audit = json.loads(files.get(stored.FINDINGS, "{}"))
@@ -137,6 +143,10 @@ def _verified(files: dict[str, bytes]) -> Verified:
             "The run is not over: more rounds spend more.",
         ),
         (not audit, "There is no audit in this export."),
+        (
+            "membership" in audit,
+            "The audit's membership figures are measured on the training data without noise, outside ε.",
+        ),
         (audit.get("violation"), "THE AUDIT REFUTES THE GUARANTEE: see audit.html."),
     ]
     return Verified(guarantees, faults, [text for applies, text in notices if applies])
@@ -167,7 +177,7 @@ def _replayed(account: Mapping[str, Any]) -> Balance:
 
 def _page(record: RunRecord) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
-        context = run_context(record, diagnostics=False)
+        context = run_context(record)
         return write_page(Path(scratch) / REPORT, "run.html", **context).read_bytes()
 
 

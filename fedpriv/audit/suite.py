@@ -22,6 +22,7 @@ from fedpriv.planning.statement import forecast
 from fedpriv.runs.folder import Destination
 from fedpriv.runs.public import in_memory
 from fedpriv.runs.run import Run
+from fedpriv.runs.sharing import shareable
 from fedpriv.runs.workload import load_workload, with_public_seed
 
 
@@ -65,7 +66,7 @@ def audit(
         "training_runs": subject.runs,
         **found,
         "options": dataclasses.asdict(options),
-        "settings": stored.shareable(plan.settings.values),
+        "settings": shareable(plan.settings.values),
     }
     return Audit(findings, pictures)
 

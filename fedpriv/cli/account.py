@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from annotated_types import Interval
 
 from fedpriv.accounting import accountant
+from fedpriv.accounting.scope import Scope, narrower_observer
 from fedpriv.config.compose import as_override, compose, groups, key_of
 from fedpriv.core.bounds import Count, Positive
 from fedpriv.core.capabilities import Capability
@@ -58,7 +59,8 @@ def main(argv: Sequence[str]) -> int:
     )
     layout = Layout(("weights",), ((given.dimension,),))
     plan = make_plan(settings, layout, given.population, round(given.population * (size or 1)))
-    (guarantee, *others), schedule = forecast(plan), plan.schedule
+    scope = Scope(against=narrower_observer(plan.settings.values))
+    (guarantee, *others), schedule = scope.applied(forecast(plan)), plan.schedule
     noise, sampler = plan.settings.privacy.noise_multiplier, plan.settings.name("sampler")
     most = (
         None if plan.secret_sample else plan.participation_cap or plan.sampler.most_participations(schedule)

@@ -25,6 +25,7 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
 
     from fedpriv.audit import export, stored
+    from fedpriv.planning.statement import exception_lines
     from fedpriv.report.page import write_file
 
     path = given.path.expanduser()
@@ -47,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
         content = export.bundle(path, audit)
         found, done = export.verify(io.BytesIO(content)), f"Export: {write_file(output, content)}"
     print("\n".join(f"{g} ({g.method})" for g in found.guarantees) or "No privacy guarantee.")
-    for line in found.notices:
+    for line in (*exception_lines(found.guarantees), *found.notices):
         print(line)
     for line in found.faults:
         print(f"error: {line}", file=sys.stderr)

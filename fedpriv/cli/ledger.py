@@ -10,7 +10,8 @@ import numpy as np
 
 from fedpriv.accounting import ledger as stored
 from fedpriv.accounting.accounts import rounded_up
-from fedpriv.planning.statement import spending_lines
+from fedpriv.planning.statement import exception_lines, spending_lines
+from fedpriv.runs.sharing import scope_of
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,7 +23,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     given = parser.parse_args(argv)
     with stored.Ledger(given.run if given.run.is_file() else given.run / stored.FILE) as ledger:
-        guarantees, phases = ledger.guarantees(), ledger.spending()
+        scope = scope_of(ledger)
+        guarantees, phases = scope.applied(ledger.guarantees()), scope.applied_to_phases(ledger.spending())
         untiered = {
             name: b for name, b in ledger.balances.items() if b.account.tier is None and not b.account.pool
         }
@@ -45,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     print(
         "\n".join(f"{guarantee} ({guarantee.method})" for guarantee in guarantees) or "No privacy guarantee."
     )
-    for line in spending_lines(phases):
+    for line in (*exception_lines(guarantees), *spending_lines(phases)):
         print(f"  {line}")
     for name, spent in clients.items():
         for value, count in zip(*np.unique(spent, return_counts=True), strict=True):

@@ -11,10 +11,15 @@ from fedpriv.runs.folder import RunFolder
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("fedpriv report", description="Rebuild a folder's report.html.")
+    parser = argparse.ArgumentParser(
+        "fedpriv report",
+        description="Rebuild a folder's report.html, and a run's owner-only diagnostics.html.",
+    )
     parser.add_argument("folder", type=Path, help="the folder of a run or a comparison")
     parser.add_argument(
-        "--no-diagnostics", action="store_true", help="leave out what the guarantee does not cover"
+        "--no-diagnostics",
+        action="store_true",
+        help="write no diagnostics.html; leave them out of a comparison's page",
     )
     given = parser.parse_args(argv)
     folder, diagnostics = given.folder.expanduser(), not given.no_diagnostics

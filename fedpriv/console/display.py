@@ -11,11 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from fedpriv.accounting.accounts import Guarantee, rounded_up
+from fedpriv.accounting.scope import Scope
 from fedpriv.core.vectors import Layout
-from fedpriv.planning.statement import runs_short, spending_lines
+from fedpriv.planning.statement import Statement, runs_short, spending_lines
 from fedpriv.report import write_run_report
-from fedpriv.report.page import can_draw
+from fedpriv.report.page import can_draw, interval, score
+from fedpriv.runs.folder import DIAGNOSTICS_PAGE
 from fedpriv.runs.run import Run
+from fedpriv.runs.sharing import scope_of
+
+Rows = list[tuple[str, Sequence[str]]]
 
 _LOW_BUDGET = 0.9
 _ENDINGS = {
@@ -39,6 +44,7 @@ class Display:
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._progress: Progress | None = None
         self._scores = ""
+        self._scope = Scope()
         self._said: set[str] = set()
         self._warn = runs_short(run.plan)
 
@@ -60,18 +66,19 @@ class Display:
             [
                 *self._news(),
                 ("Rounds", [words.sampling]),
-                ("At most", [f"{guarantee} ({guarantee.method})" for guarantee in run.job.forecast()]),
+                *self._forecast("At most", words),
                 ("", words.beside),
                 ("Phases", words.phases),
                 ("Trust", [words.trust]),
                 ("Noise", words.noise),
-                ("Note", words.warnings),
+                ("Note", notices(words.warnings, words.scope.not_covered)),
                 ("Resumes", [f"after round {run.ledger.rounds:,}"] if run.ledger.rounds else []),
             ],
         )
 
     def started(self, description: str) -> None:
         run = self._run
+        self._scope = scope_of(run.ledger)
         if run.phase.index != run.job.main:
             self._table(None, [("Phase", [f"{run.phase.name}: {description}"])])
             return
@@ -94,11 +101,9 @@ class Display:
         self._scores = scores or self._scores
         parts = [self._scores]
         if metrics["epsilon"] is not None:
-            terms = (
-                ""
-                if self._progress
-                else f" (δ {metrics['delta']:g}, {metrics['unit']}, vs {metrics['observer']})"
-            )
+            unit = self._scope.units.get(metrics["unit"], metrics["unit"])
+            observer = self._scope.against or metrics["observer"]
+            terms = "" if self._progress else f" (δ {metrics['delta']:g}, {unit}, vs {observer})"
             parts.append(f"ε {rounded_up(metrics['epsilon'])}{terms}")
         if metrics["clip_norm"] is not None:
             parts.append(f"clip {metrics['clip_norm']:.3g}")
@@ -109,7 +114,11 @@ class Display:
             self._line(f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  {text}")
         self._warn_of_budget()
 
-    def _news(self) -> list[tuple[str, Sequence[str]]]:
+    def _forecast(self, label: str, words: Statement) -> Rows:
+        most = words.scope.applied(self._run.job.forecast())
+        return [(label, [f"{g} ({g.method})" for g in most]), ("Except", words.scope.not_covered)]
+
+    def _news(self) -> Rows:
         """What has not been said yet of the data and the model. There is no model until the schema is known."""
         run, model = self._run, []
         if run.workload is not None:
@@ -126,14 +135,12 @@ class Display:
             at_cap = not plan.secret_sample and balance.most_participations() == plan.participation_cap
             if cap is not None and (balance.epsilon() >= _LOW_BUDGET * cap or at_cap):
                 self._warn = False
-                self._line(
-                    f"warning: the budget is running low: {balance.guarantees()[0]}, of a cap of {cap:g}."
-                )
+                spent = self._scope.applied(balance.guarantees())[0]
+                self._line(f"warning: the budget is running low: {spent}, of a cap of {cap:g}.")
                 return
 
     def _summary(self, summary: Mapping[str, Any]) -> None:
         folder = self._run.folder.path
-        scores = _scores(summary["scores"])
         abandoned = summary["abandoned_rounds"]
         notes = (
             [
@@ -146,11 +153,11 @@ class Display:
         self._table(
             _ENDINGS[summary["status"]].format(rounds=_rounds(summary["rounds"]), folder=folder),
             [
-                ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
-                ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]] or ["none"]),
+                ("Score", score_lines(summary)),
+                *privacy_rows(summary),
                 ("Phases", spending_lines(summary["phases"])),
                 ("", summary["statement"].get("beside", ())),
-                ("Note", [*notes, *summary["statement"].get("warnings", ())]),
+                ("Note", [*notes, *summary_notices(summary)]),
                 ("Folder", [str(folder)]),
             ],
         )
@@ -158,7 +165,7 @@ class Display:
     def _report(self) -> None:
         folder = self._run.folder.path
         try:
-            lines = [str(write_run_report(folder))]
+            lines = [str(write_run_report(folder)), f"{folder / DIAGNOSTICS_PAGE} is for you alone."]
         except Exception as error:  # the run's results are safe, and its own error says more
             lines = [f"not written ({error}): try `fedpriv report {folder}`."]
         if not can_draw():
@@ -184,6 +191,40 @@ class Display:
     def _line(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
         sys.stdout.flush()
+
+
+def privacy_rows(summary: Mapping[str, Any]) -> Rows:
+    guarantees = [Guarantee(**entry) for entry in summary["guarantees"]]
+    return [("Privacy", [*map(str, guarantees)] or ["none"]), ("Except", _exceptions(summary))]
+
+
+def notices(warnings: Sequence[str], exceptions: Sequence[str]) -> list[str]:
+    """The warnings that do not stand beside ε already."""
+    return [line for line in warnings if line not in exceptions]
+
+
+def summary_notices(summary: Mapping[str, Any]) -> list[str]:
+    return notices(summary["statement"].get("warnings", ()), _exceptions(summary))
+
+
+def score_lines(summary: Mapping[str, Any]) -> list[str]:
+    scores, intervals, split = summary["scores"], summary["intervals"], summary["split"]
+    if not (shown := _scores(scores)):
+        return []
+    if summary["scored"] != "private":
+        exact = summary["scored"] == "exact" and bool(summary["guarantees"])
+        return [f"{shown} on the {split} set{', without noise' * exact}"]
+    lines = [
+        f"{name} {score(scores[name], name)}"
+        + (f" (95% interval {interval(intervals[name], name)})" if name in intervals else "")
+        for name in _SCORES
+        if name in scores
+    ]
+    return [*lines, f"These are private: measured with noise on the {split} set, within ε."]
+
+
+def _exceptions(summary: Mapping[str, Any]) -> Sequence[str]:
+    return next((entry["not_covered"] for entry in summary["guarantees"]), ())
 
 
 def _scores(metrics: Mapping[str, Any]) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedpriv.accounting.accounts import Guarantee
 from fedpriv.console import display
 from fedpriv.planning.pate_statement import advice
 from fedpriv.runs.pate import PateRun
@@ -27,10 +26,10 @@ class PateDisplay(display.Display):
                     [f"{type(model).__name__}, {weights:,} trainable weights, for teachers and student"],
                 ),
                 ("Teachers", [words.sampling]),
-                ("Costs", [f"{guarantee} ({guarantee.method})" for guarantee in run.job.forecast()]),
+                *self._forecast("Costs", words),
                 ("Trust", [words.trust]),
                 ("Noise", words.noise),
-                ("Note", [*advice(plan), *words.warnings]),
+                ("Note", [*advice(plan), *display.notices(words.warnings, words.scope.not_covered)]),
                 ("Resumes", ["from the committed answers, at no further cost"] if run.ledger.rounds else []),
             ],
         )
@@ -49,14 +48,13 @@ class PateDisplay(display.Display):
 
     def _summary(self, summary: Mapping[str, Any]) -> None:
         folder, done = self._run.folder.path, summary["status"] == "completed"
-        scores = display._scores(summary["scores"]) if done else ""
         self._console.print()
         self._table(
             _ending(summary).format(folder=folder, answered=summary["pate"]["answered"]),
             [
-                ("Score", [f"{scores} on the {summary['split']} set"] if scores else []),
-                ("Privacy", [str(Guarantee(**entry)) for entry in summary["guarantees"]]),
-                ("Note", summary["statement"]["warnings"]),
+                ("Score", display.score_lines(summary) if done else []),
+                *display.privacy_rows(summary),
+                ("Note", display.summary_notices(summary)),
                 ("Folder", [str(folder)]),
             ],
         )

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fedpriv.data.facts import DataFacts
-from fedpriv.planning.statement import EXPERIMENT, Statement
+from fedpriv.planning.statement import EXPERIMENT, GENERAL_LIMITS, Statement, scope_for, unit_warnings
 
 if TYPE_CHECKING:
     from fedpriv.planning.pate import VotePlan
@@ -12,9 +12,7 @@ _DROWNED = 0.25
 _NOT_COVERED = (
     "The teachers and their exact votes are not protected. They are never stored.",
     "Who took part is not hidden.",
-    "The number of clients, the held-out data and the scores measured on it are treated as public.",
-    "Other runs on the same data, tuning included, spend privacy of their own.",
-    "Diagnostics, timings, traffic and whether the run failed are outside the guarantee.",
+    *GENERAL_LIMITS,
 )
 
 
@@ -38,12 +36,14 @@ def statement(plan: "VotePlan", facts: DataFacts) -> Statement:
             "Whoever hosts a teacher sees its users' data, so this ε does not hold against those hosts.",
         ),
     ]
+    of_units = unit_warnings(facts, user=True, record=False)
     return Statement(
         "The server is trusted: it sees the exact vote counts, and adds the noise.",
         f"{whose}; the teachers vote once, on {mechanism.queries:,} public examples whose labels are not used",
         tuple(noise),
-        (*(text for applies, text in conditional if applies), *facts.caveats),
+        (*(text for applies, text in conditional if applies), *of_units, *facts.caveats),
         _NOT_COVERED,
+        scope=scope_for(plan.settings.values, facts),
     )
 
 

@@ -8,12 +8,27 @@ from typing import Any
 
 from fedpriv.accounting import accountant
 from fedpriv.accounting.accounts import Guarantee, in_parallel, rounded_up
+from fedpriv.accounting.scope import ARTIFICIAL, Scope, narrower_observer
 from fedpriv.core.capabilities import Capability
 from fedpriv.data.facts import DataFacts
 from fedpriv.planning.hidden_state import final_model_epsilon
 from fedpriv.planning.plan import Plan
 
 EXPERIMENT = "This is an experiment, not for release: anyone who knows the seed can remove the noise."
+GENERAL_LIMITS = (
+    "The number of clients, a file's format and its column names are treated as public. So is a separate test "
+    "set, with the scores measured on it.",
+    "Other runs on the same data, tuning included, spend privacy of their own.",
+    "Diagnostics, timings, traffic and whether the run failed are outside the guarantee.",
+)
+_RATE_FROM_SIZES = (
+    "DP-SGD's sampling rate comes from the clients' average size, rounded to one digit, which the "
+    "guarantee does not cover. Declare a public size with dpsgd.client_size."
+)
+_ARTIFICIAL = (
+    "The clients are artificial, made by a partition of the examples: the ε for each is no guarantee for a "
+    "person whose examples lie with several."
+)
 
 
 @dataclass(frozen=True)
@@ -22,13 +37,15 @@ class Statement:
     sampling: str
     noise: tuple[str, ...]
     warnings: tuple[str, ...]
-    """What this run in particular leaves outside the guarantee."""
+    """The limits of this run in particular, those of `scope.not_covered` included."""
     not_covered: tuple[str, ...]
-    """What every run does."""
+    """The limits of every run."""
     beside: tuple[str, ...] = ()
     """Figures that hold only under further conditions, to show beside the guarantees."""
     phases: tuple[str, ...] = ()
     """A line for each, where there are several."""
+    scope: Scope = dataclasses.field(default_factory=Scope)
+    """What each of the run's guarantees carries."""
 
 
 def forecast(plan: Plan) -> list[Guarantee]:
@@ -60,12 +77,41 @@ def runs_short(plan: Plan) -> bool:
 
 
 def statement(plan: Plan, facts: DataFacts) -> Statement:
-    private = bool(plan.accounts)
-    warnings = (*_warnings(plan), *facts.caveats) if private else ()
-    not_covered = _not_covered(plan) if private else ()
-    return Statement(
-        plan.settings.privacy.trust, _sampling(plan), _noise(plan), warnings, not_covered, _beside(plan)
-    )
+    settings = plan.settings
+    common = settings.privacy.trust, _sampling(plan), _noise(plan)
+    if not plan.accounts:
+        return Statement(*common, (), ())
+    from_sizes = plan.dpsgd is not None and settings.dpsgd.client_size is None
+    scope = scope_for(settings.values, facts, [_RATE_FROM_SIZES] * from_sizes)
+    of_units = unit_warnings(facts, user=bool(settings.user_budget), record=plan.dpsgd is not None)
+    warnings = (*_warnings(plan), *of_units, *scope.not_covered)
+    return Statement(*common, warnings, _not_covered(plan), _beside(plan), scope=scope)
+
+
+def scope_for(values: Mapping[str, Any], facts: DataFacts, own: Sequence[str] = ()) -> Scope:
+    """`own` is what the plan itself leaves outside ε."""
+    units = {"user": ARTIFICIAL} if facts.artificial else {}
+    if facts.group_name:
+        units["record"] = f"{facts.group_name} within one client"
+    return Scope((*own, *facts.caveats), units, narrower_observer(values))
+
+
+def unit_warnings(facts: DataFacts, *, user: bool, record: bool) -> list[str]:
+    """What the protected units are not."""
+    group = facts.group_name
+    conditional = [
+        (user and facts.artificial and not any(ARTIFICIAL in line for line in facts.caveats), _ARTIFICIAL),
+        (
+            not user and not group,
+            "A user with several records is not protected as a whole: record-level ε is no user-level ε.",
+        ),
+        (
+            record and group,
+            f"DP-SGD protects all that one client holds of each {group}. Whoever is in several clients, or "
+            f"stands behind more than one {group}, is protected less.",
+        ),
+    ]
+    return [text for applies, text in conditional if applies]
 
 
 def phase_line(plan: Plan) -> str:
@@ -75,20 +121,32 @@ def phase_line(plan: Plan) -> str:
     if not plan.accounts:
         return line
     alone = forecast(dataclasses.replace(plan, others=()))[0]
-    return f"{line} at noise multiplier {noise:.4g}; alone, at most {alone}"
+    return f"{line} at noise multiplier {noise:.4g}; alone, at most {_brief(alone)}"
 
 
 def spending_lines(phases: Sequence[Mapping[str, Any]]) -> list[str]:
     """From `Ledger.spending`. Nothing for a job of one phase."""
     return [
         f"{phase['name']}: {phase['rounds']:,} round{'s' * (phase['rounds'] != 1)}"
-        + "".join(f"; alone, {Guarantee(**entry)}" for entry in phase["guarantees"][:1])
+        + "".join(
+            f"; alone, {Guarantee(**{**entry, 'not_covered': ()})}" for entry in phase["guarantees"][:1]
+        )
         for phase in (phases if len(phases) > 1 else ())
     ]
 
 
+def exception_lines(guarantees: Sequence[Guarantee]) -> list[str]:
+    """To print beneath them."""
+    return [f"Not covered: {line}" for line in dict.fromkeys(t for g in guarantees for t in g.not_covered)]
+
+
 def as_json(guarantees: Sequence[Guarantee]) -> list[dict[str, object]]:
     return [guarantee.to_json() for guarantee in guarantees]
+
+
+def _brief(guarantee: Guarantee) -> str:
+    """For a line that stands beneath the whole guarantee."""
+    return f"ε = {rounded_up(guarantee.epsilon)} on the same terms"
 
 
 def _sampling(plan: Plan) -> str:
@@ -138,13 +196,9 @@ def _warnings(plan: Plan) -> list[str]:
     conditional = [
         (settings.top.seed is not None, EXPERIMENT),
         (
-            not settings.user_budget,
-            "A user with several records is not protected as a whole: record-level ε is no user-level ε.",
-        ),
-        (
-            plan.dpsgd is not None and settings.dpsgd.client_size is None,
-            "DP-SGD's sampling rate comes from the clients' average size, rounded to one digit, which the "
-            "guarantee does not cover. Declare a public size with dpsgd.client_size.",
+            plan.secret_sample is not None and settings.name("sampler") == "fixed",
+            "In a cohort of fixed size, clients who pool their participations learn the others', so this ε does not "
+            "hold against them together. sampler=poisson or privacy.amplification=false gives one that does.",
         ),
         (
             plan.secret_sample is not None and settings.secagg.masked,
@@ -163,9 +217,7 @@ def _not_covered(plan: Plan) -> tuple[str, ...]:
     return (
         *(["Which tier a user is in is public."] if plan.settings.tiers.epsilons else []),
         *([] if plan.secret_sample else ["Who took part, and when, is not hidden."]),
-        "The number of clients, the held-out data and the scores measured on it are treated as public.",
-        "Other runs on the same data, tuning included, spend privacy of their own.",
-        "Diagnostics, timings, traffic and whether the run failed are outside the guarantee.",
+        *GENERAL_LIMITS,
     )
 
 

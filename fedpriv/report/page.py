@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,18 @@ def can_draw() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
-def write_page(path: Path, template: str, **context: Any) -> Path:
+def write_page(path: Path, template: str, *, private: bool = False, **context: Any) -> Path:
     """`template` is a file under `templates/`, or the text of one, which may extend `base.html`."""
     environment = _environment()
     page = environment.from_string(template) if "{%" in template else environment.get_template(template)
-    return write_file(path, page.render(version=__version__, can_draw=can_draw(), **context))
+    return write_file(path, page.render(version=__version__, can_draw=can_draw(), **context), private=private)
 
 
-def write_file(path: Path, content: str | bytes) -> Path:
-    """The file changes whole or not at all."""
+def write_file(path: Path, content: str | bytes, *, private: bool = False) -> Path:
+    """The file changes whole or not at all. A `private` one is its owner's alone to read."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        atomic_write(path, content)
+        atomic_write(path, content, private=private)
     except OSError as error:
         raise RunError(f"Could not write {path} ({error.strerror}): free some space, or allow it.") from error
     return path
@@ -69,6 +69,10 @@ def is_share(name: str) -> bool:
     return name in ("accuracy", "balanced_accuracy", "recall")
 
 
+def interval(ends: Sequence[float] | None, name: str) -> str:
+    return " to ".join(score(end, name) for end in ends or ())
+
+
 def size(count: float | None) -> str:
     if count is None:
         return ABSENT
@@ -100,6 +104,7 @@ def _environment() -> jinja2.Environment:
         general=lambda value: ABSENT if value is None else f"{value:.4g}",
         thousands=lambda value: f"{value:,.0f}",
         score=score,
+        interval=interval,
         size=size,
         duration=duration,
         setting=setting,

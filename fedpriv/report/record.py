@@ -9,8 +9,10 @@ import yaml
 
 from fedpriv.accounting.accounts import Balance
 from fedpriv.accounting.ledger import Ledger
+from fedpriv.accounting.scope import Scope
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.sharing import scope_of, shareable
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class RunRecord:
     path: Path
     rounds: int
     settings: dict[str, Any]
+    """Without any list of users."""
+    scope: Scope
     balances: list[Balance]
     phases: list[dict[str, Any]]
     metrics: list[dict[str, Any]]
@@ -33,7 +37,8 @@ class RunRecord:
     def read(cls, path: Path) -> "RunRecord":
         folder = RunFolder(path)
         with Ledger(folder.ledger) as ledger:
-            rounds, phases = ledger.rounds, ledger.spending()
+            rounds, scope = ledger.rounds, scope_of(ledger)
+            phases = scope.applied_to_phases(ledger.spending())
             metrics = ledger.metrics()[:rounds]
         summary, profile = (
             found if (found := folder.read(name)).get("rounds") == rounds else {}
@@ -42,7 +47,8 @@ class RunRecord:
         return cls(
             path,
             rounds,
-            ledger.run["settings"],
+            shareable(ledger.run["settings"]),
+            scope,
             list(ledger.balances.values()),
             phases,
             metrics,

@@ -1,7 +1,8 @@
-"""The report of one run.
+"""The two pages of one run.
 
-It is meant to be shown around, so it holds no note on the data, no client's number, and nothing from which
-a round's realised cohort size follows: not the counts, the share that was clipped, or a round's time.
+`report.html` is safe to hand out: it holds settings and released values, and nothing measured on private data
+without noise beyond what its guarantee lists as not covered. `diagnostics.html` is its owner's alone. Neither holds
+a note on the data, a client's number, or anything from which a round's realised cohort size follows.
 """
 
 import itertools
@@ -12,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.accounting.accounts import Balance, guarantees_of, pooled
+from fedpriv.accounting.accounts import Balance, guarantees_of, pooled, unit_in_words, with_exceptions
+from fedpriv.accounting.scope import ARTIFICIAL, Scope
 from fedpriv.planning.statement import spending_lines
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
 from fedpriv.report.page import can_draw, settings_rows, write_page
 from fedpriv.report.record import RunRecord
-from fedpriv.runs.folder import REPORT
+from fedpriv.runs.folder import DIAGNOSTICS_PAGE, REPORT
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
 _UNUSED_BY_PATE = ("server", "sampler", "codec", "clip", "noise", "dpsgd", "tiers", "spending", "cohort")
@@ -31,17 +33,25 @@ _STATUS = {
 
 
 def write_run_report(folder: Path, *, diagnostics: bool = True) -> Path:
-    """Write `report.html` in a run's folder. `diagnostics=False` leaves out what the guarantee does not cover."""
+    """Write `report.html` in a run's folder, and beside it `diagnostics.html`, which `diagnostics=False` removes."""
     record = RunRecord.read(Path(folder))
-    return write_page(record.path / REPORT, "run.html", **run_context(record, diagnostics=diagnostics))
+    context = run_context(record)
+    report = write_page(record.path / REPORT, "run.html", **context)
+    if diagnostics:
+        found = _diagnostics(record, context["scores"].get("accuracy"))
+        write_page(record.path / DIAGNOSTICS_PAGE, "diagnostics.html", private=True, found=found, **context)
+    else:
+        (record.path / DIAGNOSTICS_PAGE).unlink(missing_ok=True)
+    return report
 
 
-def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any]:
+def run_context(record: RunRecord) -> dict[str, Any]:
     """What `run.html` shows, for pages that extend it too."""
     scores = record.summary.get("scores") or _last_scores(record)
     name = next((name for name in _SCORES if name in scores), None)
     unused = _UNUSED_BY_PATE if "pate" in record.settings else ()
     balances = {balance.account: balance for balance in record.balances}
+    exceptions = record.scope.not_covered if balances else ()
     headline = record.balances[0].account if record.balances else None
     return {
         "name": record.path.resolve().name,
@@ -55,12 +65,18 @@ def run_context(record: RunRecord, *, diagnostics: bool = True) -> dict[str, Any
         "phases": spending_lines(record.phases),
         "scores": scores,
         "score_name": name,
-        "accounts": [_account([balances[account] for account in group]) for group in pooled(balances)],
+        "intervals": record.summary.get("intervals", {}),
+        "scored": record.summary.get("scored"),
+        "exceptions": exceptions,
+        "with_exceptions": with_exceptions(len(exceptions)),
+        "artificial": record.scope.units.get("user") == ARTIFICIAL,
+        "accounts": [
+            _account([balances[account] for account in group], record.scope) for group in pooled(balances)
+        ],
         "score_figure": name and run_figures.by_round(record.metrics, name, name, BLUE),
         "epsilon_figure": headline
         and run_figures.by_round(record.metrics, "epsilon", "ε", RED, cap=headline.cap),
         "clip_figure": run_figures.by_round(record.metrics, "clip_norm", "clip norm", GREEN),
-        "diagnostics": _diagnostics(record, scores.get("accuracy")) if diagnostics else None,
     }
 
 
@@ -69,9 +85,10 @@ def _last_scores(record: RunRecord) -> dict[str, float]:
     return dict(itertools.takewhile(lambda item: item[0] != "round", last.items()))  # scores come first
 
 
-def _account(pools: Sequence[Balance]) -> dict[str, Any]:
+def _account(pools: Sequence[Balance], scope: Scope) -> dict[str, Any]:
     """Every reading is the largest among the pools."""
-    terms, spent = pools[0].account, guarantees_of(pools)[0].epsilon
+    guarantee = scope.applied(guarantees_of(pools))[-1]
+    terms, spent = pools[0].account, guarantee.epsilon
     # Under a filter the events are one path of many, and only the cap holds for all of them.
     filtered = any(pool.account.filter_order is not None for pool in pools)
     each = [] if filtered else [events for pool in pools if (events := pool.worst_events())]
@@ -79,7 +96,9 @@ def _account(pools: Sequence[Balance]) -> dict[str, Any]:
     readings = budgets.worst_by_accountant(each, terms.delta, terms.accountant)
     return {
         "terms": terms,
-        "unit": terms.unit if terms.tier is None else f"{terms.unit} of tier {terms.tier}",
+        "unit": unit_in_words(guarantee),
+        "protects": guarantee.protects,
+        "observers": [guarantee.against] if guarantee.against else terms.observers,
         "epsilon": spent,
         "drawn_by": drawn_by,
         "odds": math.exp(min(spent, 100)),

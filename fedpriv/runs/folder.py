@@ -26,6 +26,7 @@ SCHEMA = "schema.json"
 STATEMENT = "statement.json"
 PROFILE = "diagnostics.json"
 REPORT = "report.html"
+DIAGNOSTICS_PAGE = "diagnostics.html"
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from fedpriv.planning.statement import EXPERIMENT, as_json
 from fedpriv.runs import diagnostics
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.sharing import scope_of, shareable
 from fedpriv.runs.workload import Workload
 
 _PACKAGES = (
@@ -65,7 +66,8 @@ def write_config(folder: RunFolder, job: Job, workload: Workload | None, facts: 
             versions[package] = metadata.version(package)
     notice = "" if values["seed"] is None else f"# {EXPERIMENT}\n"
     config = {"format": files.FORMAT, **values, "versions": versions}
-    folder.write(files.CONFIG, notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    text = notice + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    folder.write(files.CONFIG, text, private=shareable(values) != values)  # it may list users
     if workload is not None and workload.data.schema is not None:
         folder.write(files.SCHEMA, json.dumps(workload.data.schema, indent=1, ensure_ascii=False))
     about = {
@@ -90,8 +92,9 @@ def write_results(
     """
     plan, settings = job.plan, job.plan.settings
     with Ledger(folder.ledger) as ledger:
-        phases = ledger.spending()
-        guarantees, rounds, history = as_json(ledger.guarantees()), ledger.rounds, ledger.metrics()
+        scope, rounds, history = scope_of(ledger), ledger.rounds, ledger.metrics()
+        guarantees = as_json(scope.applied(ledger.guarantees()))
+        phases = scope.applied_to_phases(ledger.spending())
     words = folder.read(files.STATEMENT)
     experiment = settings.top.seed is not None
     if workload is not None and weights is not None:

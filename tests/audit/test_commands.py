@@ -8,9 +8,9 @@ import pytest
 
 from fedpriv.accounting import accountant, events
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.audit import stored
 from fedpriv.cli import main
 from fedpriv.runs.run import Run
+from fedpriv.runs.sharing import shareable
 from tests.audit.quick import QUICK, plant
 from tests.support import simulate
 
@@ -89,7 +89,7 @@ def test_an_officer_can_recompute_epsilon_from_the_export(audited, tmp_path):
     run = audited[0]
     files = exported(run.folder.path, tmp_path / "a.zip")
     assert {"statement.json", "config.yaml", "versions.json", "audit.json", "audit.html"} < files.keys()
-    assert json.loads(files["manifest.json"])["format"] == 1
+    assert json.loads(files["manifest.json"])["format"] == 2
     (account,) = json.loads(files["ledger.json"])["accounts"]
     drawn = [events.from_json(json.dumps(event)) for event in account["events"]]
     spent = accountant.epsilon(drawn, account["terms"]["delta"], account["terms"]["accountant"])
@@ -124,7 +124,7 @@ def test_the_export_holds_nothing_secret(tmp_path, settings):
 
 def test_lists_of_users_are_withheld():
     settings = {"data": {"drop_users": ["ann", "bo"]}, "tiers": {"of_client": [0, 1, 1]}}
-    assert stored.shareable(settings) == {
+    assert shareable(settings) == {
         "data": {"drop_users": "2 withheld"},
         "tiers": {"of_client": "3 withheld"},
     }
@@ -136,7 +136,7 @@ def test_a_changed_export_fails_verification(audited, tmp_path, capsys):
     assert main(["export", "--verify", repacked(files, tmp_path / "b.zip")]) == 1
     said = capsys.readouterr().err
     assert "does not match the manifest" in said and "do not give the guarantees" in said
-    files["manifest.json"] = b'{"format": 2}'
+    files["manifest.json"] = b'{"format": 3}'
     assert main(["export", "--verify", repacked(files, tmp_path / "c.zip")]) == 2
     assert "newer fedpriv" in capsys.readouterr().err
     (tmp_path / "d.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:500])

@@ -42,8 +42,8 @@ def browser():
         yield driver.chromium.launch(executable_path=path, args=[*QUIET.split(), "--disable-sync"])
 
 
-def plots_of(browser, folder):
-    page, address = browser.new_page(), (folder / "report.html").as_uri()
+def plots_of(browser, folder, name="report.html", hostile=True):
+    page, address = browser.new_page(), (folder / name).as_uri()
     complaints, requests = [], []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda what: complaints.append(what))
@@ -55,12 +55,13 @@ def plots_of(browser, folder):
         assert all(plot["coloured"] and 280 < plot["width"] < width for plot in plots)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (complaints, requests) == ([], [address])
-    assert "<script>" in page.text_content("main") and page.locator("script").count() == 0
+    assert ("<script>" in page.text_content("main")) == hostile and page.locator("script").count() == 0
     return [plot["text"] for plot in plots]
 
 
 def test_the_run_report(browser, run_folder):
-    assert len(plots_of(browser, run_folder)) == 8
+    assert len(plots_of(browser, run_folder, hostile=False)) == 4
+    assert len(plots_of(browser, run_folder, "diagnostics.html")) == 4
 
 
 def test_the_comparison_report_keeps_the_units_apart(browser, comparison):

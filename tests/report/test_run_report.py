@@ -13,6 +13,8 @@ from fedpriv.data.sources.synthetic import SyntheticClients
 from fedpriv.report import budgets, write_run_report
 from tests.support import SMALL, planned, simulate
 
+PAGES = ("report.html", "diagnostics.html")
+
 
 @pytest.fixture
 def folder(run_folder, tmp_path):
@@ -29,17 +31,19 @@ def test_it_states_the_guarantee_and_keeps_text_as_text(run_folder, table):
     summary = json.loads((run_folder / "summary.json").read_text())
     spent = rounded_up(summary["guarantees"][0]["epsilon"])
     assert f"ε = {spent}, δ = 1e-05 for each user, against everyone but the server" in page
-    assert summary["statement"]["trust"] in page and "outside the guarantee" in page
+    assert summary["statement"]["trust"] in page
     assert "privacy.noise_multiplier" in page and "dp-accounting" in page
-    assert "<script" not in page and "&lt;script&gt;" in page and "$x^$ _a" in page
+    own = (run_folder / "diagnostics.html").read_text()
+    assert "<script" not in page + own and "&lt;script&gt;" in own and "$x^$ _a" in own
     assert "http" not in page.replace("http-equiv", "")
     notes = planned(run_folder, base=table).workload.data.notes
-    assert notes and not any(note in page for note in notes)
-    assert (run_folder / "diagnostics.json").stat().st_mode & 0o077 == 0
+    assert notes and not any(note in page + own for note in notes)
+    for name in ("diagnostics.json", "diagnostics.html"):
+        assert (run_folder / name).stat().st_mode & 0o077 == 0
 
 
 def test_nothing_on_the_page_follows_from_a_rounds_cohort_size(folder):
-    before = (folder / "report.html").read_text()
+    before = [(folder / name).read_text() for name in PAGES]
     path = folder / "diagnostics.jsonl"
     rounds = [json.loads(line) for line in path.read_text().splitlines()]
     for row, seconds in zip(rounds, [row["seconds"] for row in reversed(rounds)], strict=True):
@@ -48,13 +52,22 @@ def test_nothing_on_the_page_follows_from_a_rounds_cohort_size(folder):
         )
     path.write_text("".join(json.dumps(row) + "\n" for row in rounds))
     assert main(["report", str(folder)]) == 0
-    assert (folder / "report.html").read_text() == before
+    assert [(folder / name).read_text() for name in PAGES] == before
+
+
+def test_the_report_owes_nothing_to_the_diagnostics(folder):
+    before = (folder / "report.html").read_text()
+    for name in ("diagnostics.json", "diagnostics.jsonl"):
+        (folder / name).unlink()
+    assert main(["report", str(folder)]) == 0
+    assert (folder / "report.html").read_text() == before and "Bytes up" not in before
 
 
 def test_diagnostics_can_be_left_out(folder):
     assert main(["report", str(folder), "--no-diagnostics"]) == 0
     page = (folder / "report.html").read_text()
     assert "Privacy statement" in page and "&lt;script" not in page and "Bytes up" not in page
+    assert not (folder / "diagnostics.html").exists()
 
 
 def test_a_killed_run_has_a_report_from_its_ledger_without_torch_or_matplotlib(folder):
@@ -104,7 +117,7 @@ def test_the_protocols_bytes_are_withheld_under_a_secret_sample(tmp_path, secret
         tmp_path, "secagg=protocol", "rounds=1", "cohort=12", "seed=0", f"privacy.amplification={secret}"
     )
     assert (run.summary["bytes_up"] is None) == (run.summary["bytes_down"] is None) == secret
-    assert ("Bytes up" not in write_run_report(tmp_path).read_text()) == secret
+    assert ("Bytes up" not in write_run_report(tmp_path).with_name(PAGES[1]).read_text()) == secret
 
 
 def test_a_run_of_no_rounds(tmp_path):
