@@ -44,7 +44,33 @@ class Users:
 
 
 def user_keys(spellings: list[str]) -> list[str]:
-    """One key for each person: `Ann Lee`, `ANNLEE`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03."""
+    """One key for each person: `Ann Lee`, `ANNLEE`; 7, 7.0, 007; 1234, `1,234`, 1.234e+03.
+
+    Each depends on its own spelling alone. So `7,000` is always user 7000, and `7.000` is always user 7.
+    """
+    return without_spaces([_ungrouped(fold(text)) for text in spellings])
+
+
+def _ungrouped(text: str) -> str:
+    if text.isdigit():
+        return text
+    _refuse_rounded(text)
+    if (found := _GROUPED.fullmatch(text)) and not re.fullmatch(r"\d+\.000", text):
+        return re.sub(r"\D", "", found[1])
+    return "" if TOTAL.fullmatch(text) else text
+
+
+def _refuse_rounded(text: str) -> None:
+    number = _EXPONENT.fullmatch(text)
+    if number and int(number[2]) >= max(_ROUNDED_FROM, sum(map(str.isdigit, number[1]))):
+        raise InputError(
+            f"The user id {text.upper()} was rounded as a number, so people cannot be told apart: "
+            "export the data again with the ids as text."
+        )
+
+
+def released_user_keys(spellings: list[str]) -> list[str]:
+    """`user_keys` under version 1 of the rules."""
     return without_spaces(without_number_formats(spellings))
 
 
@@ -69,14 +95,10 @@ def without_spaces(spellings: list[str]) -> list[str]:
 
 
 def without_number_formats(spellings: list[str]) -> list[str]:
-    """Refuses ids that a spreadsheet rounded, and those that could be either of two others."""
+    """For version 1 of the rules: the other ids decide what `7.000` is, and it is refused if they do not."""
     folded = [fold(text) for text in spellings]
-    for number in filter(None, map(_EXPONENT.fullmatch, folded)):
-        if int(number[2]) >= max(_ROUNDED_FROM, sum(map(str.isdigit, number[1]))):
-            raise InputError(
-                f"The user id {number[0].upper()} was rounded as a number, so people cannot be told apart: "
-                "export the data again with the ids as text."
-            )
+    for text in folded:
+        _refuse_rounded(text)
     grouped = [found for text in folded if not text.isdigit() and (found := _GROUPED.fullmatch(text))]
     thousands_marks = {found[2] for found in grouped if not _WHOLE_OR_THOUSANDS.fullmatch(found[0])}
     plain = {plain_number(text) for text in folded if text.isdigit()} if grouped else set()

@@ -6,7 +6,7 @@ import pytest
 
 from fedpriv.core.errors import InputError
 from fedpriv.data.sources.in_memory import gather
-from fedpriv.data.user_ids import user_keys
+from fedpriv.data.user_ids import released_user_keys, user_keys
 from tests.data import helpers
 from tests.data.tables import HEADER, as_text, changed, clean_rows, load, said, write
 
@@ -61,7 +61,7 @@ def test_long_ids_stay_apart():
 
 def test_ids_that_cannot_be_placed_are_refused(file):
     with pytest.raises(InputError, match="could be user 7000 or user 7"):
-        user_keys(["7", "7000", "7.000"])
+        released_user_keys(["7", "7000", "7.000"])
     with pytest.raises(InputError, match="rounded as a number"):
         load(write(file, changed("user id", lambda _: "1.23457E+15", every=40)))
 

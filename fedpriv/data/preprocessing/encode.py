@@ -20,8 +20,10 @@ def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool
     inputs, owners, groups = records.inputs, records.owners, records.groups
     if schema.features:
         from fedpriv.data.preprocessing.encode_columns import encode_features
+        from fedpriv.data.preprocessing.table_records import TableRecords
 
-        x = encode_features(inputs, schema, notes)
+        assert isinstance(records, TableRecords)
+        x = encode_features(records, schema, notes)
     elif isinstance(inputs, np.ndarray):
         require(not schema.tokens, "The schema is for text, and this data is numbers: check data.schema.")
         x = _scaled(inputs, schema)
@@ -51,7 +53,9 @@ def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool
 
 def encode_locally(records: Records, schema: Schema, *, labelled: bool) -> Examples:
     """For a device or a prediction. Notes quote private cells, so they stay in this machine's log."""
-    notes = list(records.notes) if schema.features else []
+    if labelled:
+        records = records.dropping(~fitting(records, schema), "a label that does not fit the schema", "label")
+    notes = list(records.notes) if schema.features or records.groups is not None else []
     examples = encode(records, schema, notes, labelled=labelled)
     for note in notes:
         logging.getLogger(__name__).warning(note)

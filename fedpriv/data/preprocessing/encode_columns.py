@@ -1,33 +1,40 @@
 """The part of `encode` for a table: its columns as one-hot features or as ids."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.hashing import bucket
 from fedpriv.data.preprocessing.schema import Category, Measure, Schema
+from fedpriv.data.preprocessing.table_records import TableRecords
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.cleaning import absent, measurements
+from fedpriv.data.tabular.cleaning import absent, blank_markers
+from fedpriv.data.tabular.parsers import unambiguous
 from fedpriv.data.tabular.words import category_key, counted, listed
 
 
-def encode_features(cells: Cells, schema: Schema, notes: list[str]) -> np.ndarray:
+def encode_features(records: TableRecords, schema: Schema, notes: list[str]) -> np.ndarray:
     """float32 [n, width], or int64 [n, columns] under `encoding: ids`."""
-    ids = schema.encoding == "ids"
+    if not records.settled:
+        markers = {feature.column: feature.missing for feature in schema.features}
+        records = replace(records, inputs=blank_markers(records.inputs, markers))
+    cells, ids = records.inputs, schema.encoding == "ids"
     if not ids:
         _check_size(len(cells), schema)
     x = np.zeros((len(cells), *schema.task_spec.input_shape), np.int64 if ids else np.float32)
     gaps, offset = [], 0
     for index, feature in enumerate(schema.features):
         if isinstance(feature, Category):
-            slots = _category_slots(cells, feature, notes)
+            slots = _category_slots(records, feature, schema, notes)
             empty = absent(cells.columns[feature.column].values, numeric=False)
             lacking = empty[cells.columns[feature.column].codes] & (slots < 0)
             if not ids:
                 known = np.flatnonzero(slots >= 0)
                 x[known, offset + slots[known]] = 1
         else:
-            numbers = measurements(cells, feature.column, feature.type)
+            numbers = records.measured(feature, schema, notes)
             lacking = np.isnan(numbers)
             if ids:
                 slots = np.where(lacking, -1, np.searchsorted(feature.cuts(), numbers, side="right"))
@@ -45,11 +52,15 @@ def encode_features(cells: Cells, schema: Schema, notes: list[str]) -> np.ndarra
     return x
 
 
-def _category_slots(cells: Cells, feature: Category, notes: list[str]) -> np.ndarray:
-    column = cells.columns[feature.column]
+def _category_slots(records: TableRecords, feature: Category, schema: Schema, notes: list[str]) -> np.ndarray:
+    cells, column = records.inputs, records.inputs.columns[feature.column]
     known = {category_key(text): index for index, text in enumerate(feature.categories)}
     keys = [category_key(text) for text in column.values.to_pylist()]
     slots = np.array([known.get(key, -1) for key in keys], np.int64)
+    if not records.settled:  # The code 1001 may be written 1,001.
+        for index, text in unambiguous(column.values, records.decimal(feature, schema) or "point").items():
+            if (feature.decimal or slots[index] < 0) and category_key(text) in known:
+                slots[index] = known[category_key(text)]
     present = ~absent(column.values, numeric=False)
     if feature.hashed:
         slots = np.where(present, feature.hashed.extend(slots, keys, len(known)), slots)

@@ -10,7 +10,7 @@ from annotated_types import Interval
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing import tokens
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import Schema, parse_schema
+from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.words import compact_key, natural_order
 
@@ -72,14 +72,17 @@ def infer(
 
 
 def _table(everyone: Any, training: Any, options: InferenceOptions) -> tuple[dict[str, Any], list[str]]:
-    from fedpriv.data.preprocessing.infer_columns import infer_features, infer_label
+    from fedpriv.data.preprocessing.infer_columns import infer_features, infer_label, infer_with_conventions
 
-    label = infer_label(everyone, training, options.task, options.threshold)
-    features, notes = infer_features(training, options.encoding)
+    if training.settled:
+        label = infer_label(everyone, training, options.task, options.threshold)
+        features, notes = infer_features(training, options.encoding)
+    else:
+        label, features, notes = infer_with_conventions(everyone, training, options)
     names = [options.names] if isinstance(options.names, str | int) else options.names or ()
     stated = {key: getattr(options, key) for key in ("encoding", "decimal", "date_order")}
     found = {"inferred": True, "user": everyone.roles.user, "label": label, "features": features}
-    return {"names": names, **stated, **found}, notes
+    return {"format": 1 if training.settled else FORMAT, "names": names, **stated, **found}, notes
 
 
 def _target(records: Records, test: Records | None, options: InferenceOptions) -> dict[str, Any]:

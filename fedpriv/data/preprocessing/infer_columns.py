@@ -1,19 +1,21 @@
 """The part of `infer` for a table: the type, range and categories of each column."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.identifiers import number_identifier, text_identifier
+from fedpriv.data.preprocessing.infer import InferenceOptions
 from fedpriv.data.preprocessing.schema import BINS, Category, Feature, LabelColumn, Measure
 from fedpriv.data.preprocessing.table_records import TableRecords
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.cleaning import absent, measurements
+from fedpriv.data.tabular.cleaning import Conventions, absent, measurements, settle
 from fedpriv.data.tabular.dates import date_text, read_dates
 from fedpriv.data.tabular.grid import Column, matches
-from fedpriv.data.tabular.numbers import read_numbers
+from fedpriv.data.tabular.numbers import decimal_styles, read_numbers
 from fedpriv.data.tabular.words import category_key, listed, natural_order, shown
 
 _MOST_CATEGORIES = 1000
@@ -24,6 +26,33 @@ _SPREAD = 5.0
 _TAIL = 0.005
 _FULL_SCALE_COLUMNS = 32
 """Beyond this many numbers, each shrinks so that a row's norm stays level and one learning rate fits all."""
+
+
+def infer_with_conventions(
+    everyone: TableRecords, training: TableRecords, options: InferenceOptions
+) -> tuple[LabelColumn, list[Feature], list[str]]:
+    """From cells as they were typed. Each entry records how its column writes numbers or dates."""
+    typed, roles = training.inputs, training.roles
+    cells, found = settle(replace(typed, notes=()), roles.measured, training.given, Conventions())
+    training = replace(training, inputs=cells, settled=True)
+
+    def conventions(name: str, numeric: bool) -> dict[str, str | None]:
+        if name in found:
+            return vars(found[name])
+        proven = decimal_styles(typed.columns[name].values) if numeric else set()
+        return {"decimal": proven.pop() if len(proven) == 1 and not training.given.decimal else None}
+
+    label = infer_label(
+        everyone if options.threshold is None else training, training, options.task, options.threshold
+    )
+    label = label.model_copy(update={"decimal": conventions(label.column, label.numeric)["decimal"]})
+    features, notes = infer_features(training, options.encoding)
+    for index, feature in enumerate(features):
+        update: dict[str, object] = dict(conventions(feature.column, feature.type == "number"))
+        if isinstance(feature, Category) and update.pop("date_order", None):
+            update["categories"] = tuple(_categories(typed.columns[feature.column]))
+        features[index] = feature.model_copy(update=update)
+    return label, features, [*cells.notes, *notes]
 
 
 def infer_features(records: TableRecords, encoding: str) -> tuple[list[Feature], list[str]]:

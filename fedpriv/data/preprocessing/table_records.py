@@ -8,12 +8,21 @@ import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.records import RecordField, Records
-from fedpriv.data.preprocessing.schema import Feature, Measure, Schema
+from fedpriv.data.preprocessing.schema import Feature, LabelColumn, Measure, Schema
 from fedpriv.data.tabular.cells import Cells
-from fedpriv.data.tabular.cleaning import Conventions, absent, blank_markers, measurements, settle
-from fedpriv.data.tabular.grid import Column
+from fedpriv.data.tabular.cleaning import (
+    Conventions,
+    absent,
+    blank_markers,
+    measurements,
+    mixed_units,
+    settle,
+)
+from fedpriv.data.tabular.grid import Column, matches
+from fedpriv.data.tabular.numbers import AMBIGUOUS, decimal_styles
+from fedpriv.data.tabular.parsers import parse_dates, parse_numbers
 from fedpriv.data.tabular.typed import python_columns
-from fedpriv.data.tabular.words import category_key, column_key, listed
+from fedpriv.data.tabular.words import category_key, column_key, counted, listed
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,10 @@ class TableRecords(Records):
     """The labels and the user ids are columns of `inputs`."""
 
     roles: ColumnRoles
+    given: Conventions = field(default_factory=Conventions)
+    """By `data.decimal` and `data.date_order`, which come before a schema's."""
+    settled: bool = False
+    """Whether `cleaning.settle` has rewritten the cells. If not, they are as typed, but for `data.missing`."""
 
     def has(self, field: RecordField) -> bool:
         return getattr(self.roles, field) is not None
@@ -58,6 +71,38 @@ class TableRecords(Records):
 
     def label_numbers(self) -> np.ndarray:
         return measurements(self.inputs, str(self.roles.label))[:, None]
+
+    def labels_by(self, schema: Schema) -> np.ndarray:
+        assert schema.label is not None
+        return self.measured(schema.label, schema, [])[:, None]
+
+    def decimal(self, entry: Feature | LabelColumn, schema: Schema) -> str | None:
+        return self.given.decimal or entry.decimal or schema.decimal
+
+    def measured(self, entry: Measure | LabelColumn, schema: Schema, notes: list[str]) -> np.ndarray:
+        """A float64 for each row of the entry's column: NaN where the cell is missing or does not fit."""
+        name, kind = entry.column, entry.type if isinstance(entry, Measure) else "number"
+        if self.settled:
+            return measurements(self.inputs, name, kind)
+        column = self.inputs.columns[name]
+        if isinstance(entry, Measure) and kind == "date":
+            stated, key = self.given.date_order or entry.date_order or schema.date_order, "date_order"
+            numbers = parse_dates(column.values, stated)
+        else:
+            stated, key = self.decimal(entry, schema), "decimal"
+            numbers = parse_numbers(column.values, stated)
+            notes += _doubts(self.inputs, name, stated, ~np.isnan(numbers))
+        if (stray := np.isnan(numbers) & ~absent(column.values, numeric=True)).any():
+            notes.append(
+                f"Check {self.inputs.first(name, stray)}: it counts as missing "
+                f"({counted(column.counts()[stray].sum(), 'such row')}), since it is not a {kind}"
+                + (
+                    f" under {key}={stated}."
+                    if stated
+                    else f", or has two readings and data.{key} is not set."
+                )
+            )
+        return np.asarray(numbers[column.codes])
 
     def example(self, field: RecordField, among: np.ndarray) -> str:
         return str(self.inputs.cell(getattr(self.roles, field), int(among.argmax())))
@@ -75,6 +120,21 @@ class TableRecords(Records):
         return f", such as {self.example(field, among)}"
 
 
+def _doubts(cells: Cells, name: str, decimal: str | None, read: np.ndarray) -> list[str]:
+    """For the terminal: signs that the numbers that were `read` are not all written one way."""
+    values, notes = cells.columns[name].values, []
+    if examples := mixed_units(values):
+        notes.append(f"Check column {name}: it mixes units, as in {examples}, and none was converted.")
+    if (ambiguous := matches(values, AMBIGUOUS) & read).any():
+        styles = decimal_styles(values)
+        if styles - {decimal or "point"} or not (styles or decimal):
+            notes.append(
+                f"Check {cells.first(name, ambiguous)}: it was read with a decimal {decimal or 'point'}. "
+                "data.decimal changes that."
+            )
+    return notes
+
+
 def python_records(rows: Any, schema: Schema) -> TableRecords:
     """From a pandas frame, an Arrow table, a list of mappings, or a mapping of columns."""
     columns, roles = python_columns(rows), roles_in(schema, labelled=False)
@@ -83,14 +143,16 @@ def python_records(rows: Any, schema: Schema) -> TableRecords:
     if not (count := max(lengths, default=0)):
         columns = dict.fromkeys(roles.inputs, Column.of([]))
     cells = Cells(columns, ("The input",), np.zeros(count, np.int32), np.arange(1, count + 1), separator=",")
-    usual = Conventions(schema.decimal, schema.date_order)
-    return TableRecords(prepare(cells, roles, Conventions(), usual), roles=roles)
+    cells = prepare(cells, roles)
+    if schema.format == 1:
+        cells = settle(cells, roles.measured, Conventions(), Conventions(schema.decimal, schema.date_order))[
+            0
+        ]
+    return TableRecords(cells, roles=roles, settled=schema.format == 1)
 
 
-def prepare(
-    cells: Cells, roles: ColumnRoles, given: Conventions, usual: Conventions, *, warn: bool = False
-) -> Cells:
-    """One file's needed columns, with every cell settled."""
+def prepare(cells: Cells, roles: ColumnRoles, *, warn: bool = False) -> Cells:
+    """One file's needed columns, with the cells emptied that hold a further mark for "no value"."""
     lacking = [name for name in roles.needed if name not in cells.columns]
     require(
         not lacking,
@@ -103,7 +165,7 @@ def prepare(
     columns = {name: cells.columns[name] for name in roles.needed}
     cells = replace(cells, columns=columns, notes=cells.notes + notes)
     markers = {name: marks for name, marks in roles.markers.items() if name != roles.user}
-    return settle(blank_markers(cells, markers), roles.measured, given, usual)
+    return blank_markers(cells, markers)
 
 
 def roles_in(schema: Schema, *, labelled: bool) -> ColumnRoles:

@@ -28,7 +28,9 @@ class Table(TableSettings, ColumnSource):
     ) -> TableRecords:
         """With no user column, except `keep` where the files have it."""
         files, extra = find_files(str(path))[0], self.extra_columns() if labelled else {}
-        records = read_files(self, files, schema, labelled=labelled, users=False, optional=keep, extra=extra)
+        records = read_files(
+            self, files, schema, labelled=labelled, users=False, optional=keep, extra=extra, rules=self.rules
+        )
         return self._grouped(records)
 
     def training_records(self, schema: Schema | None, labelled: bool) -> TableRecords:
@@ -38,7 +40,9 @@ class Table(TableSettings, ColumnSource):
             not {file.resolve() for file in files} & {file.resolve() for file in test_files},
             "data.test_path and data.path are the same file: leave data.test_path out to hold out a share of it.",
         )
-        records = read_files(self, files, schema, labelled=labelled, extra=self.extra_columns())
+        records = read_files(
+            self, files, schema, labelled=labelled, extra=self.extra_columns(), rules=self.rules
+        )
         cells, roles = records.inputs, records.roles
         notes += [*skipped, *roles.notes]
         notes.append(
@@ -63,7 +67,7 @@ class Table(TableSettings, ColumnSource):
             return None
         plain = replace(self, label=None, columns=None, exclude=None, categorical=None, missing=None)
         files = find_files(self.test_path, "data.test_path")[0]
-        return read_files(plain, files, schema, users=False, optional=train.roles.user)
+        return read_files(plain, files, schema, users=False, optional=train.roles.user, rules=self.rules)
 
     def local_records(self, schema: Schema, labelled: bool) -> Records:
         own = self.own_schema() or schema

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedpriv.core.errors import InputError, one_of, require
+from fedpriv.data.base import RULES
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
 from fedpriv.data.preprocessing.schema import DateOrder, DecimalMark, Measure, Schema, TableEncoding
 from fedpriv.data.preprocessing.table_records import ColumnRoles, TableRecords, prepare, roles_in
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells, join_cells, read_cells
-from fedpriv.data.tabular.cleaning import Conventions
+from fedpriv.data.tabular.cleaning import Conventions, settle
 from fedpriv.data.tabular.delimited import SEPARATORS
 from fedpriv.data.tabular.words import column_key, listed
 
@@ -69,6 +70,7 @@ def read_files(
     users: bool = True,
     optional: str | None = None,
     extra: Mapping[str, str | int] | None = None,
+    rules: int = RULES,
 ) -> TableRecords:
     """The first file shows what the settings mean; the others must have the same columns.
 
@@ -82,6 +84,7 @@ def read_files(
         expected += roles_in(schema, labelled=True).needed
     given = Conventions(table.decimal, table.date_order)
     usual = Conventions(schema.decimal, schema.date_order) if schema else Conventions()
+    settled = rules == 1 or (not labelled and schema is not None and schema.format == 1)
     parts: list[Cells] = []
     rows = 0
     for file in files:
@@ -93,6 +96,7 @@ def read_files(
             separator=table.separator,
             charset=table.charset,
             sheet=None if table.sheet is None else str(table.sheet),
+            by_row=rules > 1 and labelled,
         )
         if not parts and schema is None:
             roles = _from_settings(table, cells, len(files), extra)
@@ -100,13 +104,23 @@ def read_files(
             roles = _with_settings(roles_in(schema, labelled=labelled), table, schema, cells, users, extra)
             if optional in cells.columns:
                 roles = replace(roles, user=optional)
-        cells = prepare(cells, roles, given, usual, warn=schema is None)
+        cells = prepare(cells, roles, warn=schema is None)
+        if settled:
+            cells = settle(cells, roles.measured, given, usual)[0]
         rows += len(cells)
         limits.check_shape(f"With {file.name}, the data", rows, len(cells.columns))
         parts.append(cells)
     cells, classes = join_cells(parts), schema.label.classes if schema and schema.label else None
     unwanted = roles.markers.get(roles.user or "", ())
-    return TableRecords(cells, notes=cells.notes, classes=classes or (), unwanted_users=unwanted, roles=roles)
+    return TableRecords(
+        cells,
+        notes=cells.notes,
+        classes=classes or (),
+        unwanted_users=unwanted,
+        roles=roles,
+        given=given,
+        settled=settled,
+    )
 
 
 def _found(cells: Cells, value: Any, setting: str) -> list[str]:

@@ -112,7 +112,9 @@ class TextFiles(ColumnSource):
         wanted = {role: column for role, column in chosen.items() if column is not None}
         kind = self._format(file)
         if kind == "table":
-            return text_formats.from_table(file, wanted, self.names, self.separator)
+            return text_formats.from_table(
+                file, wanted, self.names, self.separator, self.rules > 1 and labelled
+            )
         content = read_text(file, MOST_TEXT)
         if kind == "jsonl":
             return text_formats.from_json_lines(content, file, wanted)

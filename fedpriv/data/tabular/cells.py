@@ -19,6 +19,8 @@ from fedpriv.data.tabular.words import column_key, counted, listed, shown
 
 _CHARSETS = (*CHARSETS, "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5hkscs")
 """Not the other Latin code pages, nor the Thai one: chardet mistakes many Windows-1252 files for them."""
+_STRAY_SHARE = 0.25
+"""A column with no name that fills no more of the rows than this is a margin with remarks in it."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,13 @@ def read_cells(
     separator: str | None = None,
     charset: str | None = None,
     sheet: str | None = None,
+    by_row: bool = True,
 ) -> Cells:
     """A CSV, TSV, Parquet or xlsx file, gzipped or not, told apart by content. Cells are stripped, no more.
 
     `names` name the columns in order, unless the file's header holds those same names. `header` says whether
-    there is one (`None`: find out). `expected` are names known to be in it, which help to find it.
+    there is one (`None`: find out). `expected` are names known to be in it, which help to find it. With
+    `by_row`, whether a row below the header is data depends on that row alone.
     """
     name = path.name
     data = read_bytes(path, lambda packed, size: limits.check_size(name, packed, size, limits.FILE_BYTES))
@@ -92,7 +96,7 @@ def read_cells(
     )
     titles: list[str] | None
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:200]):
-        titles, grid = parse_parquet(data, name)
+        titles, grid = parse_parquet(data, name, by_row)
         rows, notes = np.arange(len(grid.rows)), list(grid.notes)
     else:
         if data.startswith(b"PK\x03\x04"):
@@ -100,9 +104,9 @@ def read_cells(
         else:
             data, notes = _to_utf8(data, name, charset)
             grid = parse_delimited(data, name, separator)
-        layout = find_layout(grid, name, header, hints, given)
+        layout = find_layout(grid, name, header, hints, given, by_row)
         titles, rows, notes = layout.header, layout.data, [*notes, *grid.notes, *layout.notes]
-    columns = _name_columns(grid, rows, name, titles, given, notes)
+    columns = _name_columns(grid, rows, name, titles, given, notes, hints if by_row else None)
     return Cells(
         columns, (name,), np.zeros(len(rows), np.int32), grid.rows[rows], grid.separator, tuple(notes)
     )
@@ -124,7 +128,8 @@ def join_cells(tables: Sequence[Cells]) -> Cells:
         tuple(table.files[0] for table in tables),
         np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
         np.concatenate([table.rows for table in tables]),
-        notes=_merged_notes(tables),
+        first.separator if len({table.separator for table in tables}) == 1 else None,
+        _merged_notes(tables),
     )
 
 
@@ -154,11 +159,27 @@ def _merged_notes(tables: Sequence[Cells]) -> tuple[str, ...]:
 
 
 def _name_columns(
-    grid: Grid, rows: np.ndarray, name: str, titles: list[str] | None, given: list[str], notes: list[str]
+    grid: Grid,
+    rows: np.ndarray,
+    name: str,
+    titles: list[str] | None,
+    given: list[str],
+    notes: list[str],
+    hints: Collection[str] | None,
 ) -> dict[str, Column]:
+    """Unless `hints` is `None`, a few cells in a margin make no column, which would move the others' positions."""
     columns = [column.take(rows).compact() for column in grid.columns]
     keys = [column_key(title) for title in titles] if titles else [""] * len(columns)
     used = [i for i, column in enumerate(columns) if keys[i] or column.filled().any()]
+    if hints is not None:
+        named = [
+            bool(key) or f"column_{i + 1}" in hints or (not titles and i < len(given))
+            for i, key in enumerate(keys)
+        ]
+        kept = [i for i in used if named[i] or columns[i].filled().mean() > _STRAY_SHARE]
+        if stray := [i + 1 for i in used if i not in kept and (titles or i > max(kept, default=0))]:
+            notes.append(f"Check {name}: dropped column {listed(stray)}, which has no name and few values.")
+        used = kept
     require(bool(used), f"{name} has no column of numbers or text: export the table again.")
     if titles is None:  # Without a header, a column is known by its position, even an empty one.
         used = list(range(max(used[-1] + 1, min(len(given), len(columns)))))

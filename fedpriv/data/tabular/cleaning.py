@@ -1,6 +1,7 @@
-"""Gives each cell of a file one meaning: missing or not, and which reading of 1.234 or 01/02/2024.
+"""Marks for "no value", and which reading of 1.234 or 01/02/2024 a column's cells prove.
 
-This is done file by file, since the sites in one folder may each follow their own country's custom.
+Exact inference, runs under version 1 of the rules and predictions by a schema of format 1 look at whole
+columns. All else reads each cell by itself: see `parsers`.
 """
 
 from collections.abc import Collection, Mapping
@@ -43,12 +44,15 @@ def blank_markers(cells: Cells, markers: Mapping[str, Collection[str]]) -> Cells
     return replace(cells, columns=columns)
 
 
-def settle(cells: Cells, names: Collection[str], given: Conventions, usual: Conventions) -> Cells:
-    """Rewrite the ambiguous numbers and dates in the columns `names` of one file, or refuse them.
+def settle(
+    cells: Cells, names: Collection[str], given: Conventions, usual: Conventions
+) -> tuple[Cells, dict[str, Conventions]]:
+    """Rewrite the ambiguous numbers and dates in the columns `names`, or refuse them.
 
-    What decides, in order: `given`, the rest of the column, the other columns, `usual`.
+    What decides, in order: `given`, the rest of the column, the other columns, `usual`. Also returns what was
+    decided, by column.
     """
-    columns = dict(cells.columns)
+    columns, found = dict(cells.columns), {}
     notes = list(cells.notes)
     for name in names:
         column = cells.columns[name]
@@ -57,9 +61,16 @@ def settle(cells: Cells, names: Collection[str], given: Conventions, usual: Conv
             if (ambiguous := ambiguous & numbers).any():
                 style = _decimal_style(cells, name, ambiguous, names, given, usual, notes)
                 columns[name] = column.rewritten(settle_numbers(column.values, ambiguous, style))
+                found[name] = Conventions(decimal=style)
         elif _has_short_dates(column):
-            columns[name] = _settle_dates(cells, name, names, given, usual, notes)
-    return replace(cells, columns=columns, notes=tuple(notes))
+            order = _date_order(cells, name, names, given, usual, notes)
+            found[name] = Conventions(date_order=order)
+            if order == "month_first":
+                pairs = zip(column.values.to_pylist(), read_dates(column.values, order).tolist(), strict=True)
+                columns[name] = column.rewritten(
+                    [text if np.isnan(days) else date_text(days) for text, days in pairs]
+                )
+    return replace(cells, columns=columns, notes=tuple(notes)), found
 
 
 def measurements(cells: Cells, name: str, kind: str = "number") -> np.ndarray:
@@ -72,13 +83,18 @@ def measurements(cells: Cells, name: str, kind: str = "number") -> np.ndarray:
             f"{cells.first(name, stray)} is not a {kind}: correct it, list it in data.missing, "
             "or put the column in data.categorical or data.exclude (with a schema, change the schema)."
         )
-    found = units(column.values) if kind == "number" else {}
-    if len(found.keys() - {""}) > 1 or {"", "%"} <= found.keys():
-        examples = " and ".join(shown(column.values[index].as_py()) for index in found.values())
+    if kind == "number" and (examples := mixed_units(column.values)):
         raise InputError(
             f"Column {name} of {cells.files[0]} mixes units, as in {examples}: convert them to one."
         )
     return np.asarray(numbers[column.codes])
+
+
+def mixed_units(values: pa.Array) -> str:
+    """An example of each, if there are two currencies, or percentages beside plain numbers."""
+    found = units(values)
+    mixed = len(found.keys() - {""}) > 1 or {"", "%"} <= found.keys()
+    return " and ".join(shown(values[index].as_py()) for index in found.values()) if mixed else ""
 
 
 def _mostly(column: Column, fitting: np.ndarray) -> bool:
@@ -133,14 +149,14 @@ def _proven_orders(values: pa.Array) -> set[str]:
     return {order for order, proof in zip(ORDERS, proofs, strict=True) if proof.any()}
 
 
-def _settle_dates(
+def _date_order(
     cells: Cells, name: str, names: Collection[str], given: Conventions, usual: Conventions, notes: list[str]
-) -> Column:
+) -> str | None:
     column = cells.columns[name]
     day_first, month_first = (read_dates(column.values, order) for order in ORDERS)
     dated = ~np.isnan(np.fmax(day_first, month_first))
     if not _mostly(column, dated):
-        return column
+        return None
     ambiguous = np.abs(day_first - month_first) > 0
     orders = _proven_orders(column.values) | ({given.date_order} if given.date_order else set())
     if len(orders) > 1:
@@ -158,7 +174,4 @@ def _settle_dates(
                 "set data.date_order=day_first or data.date_order=month_first."
             )
         notes.append(f"{cells.first(name, ambiguous)} was read {min(orders)}; data.date_order changes that.")
-    if orders != {"month_first"}:
-        return column
-    pairs = zip(column.values.to_pylist(), month_first.tolist(), strict=True)
-    return column.rewritten([text if np.isnan(days) else date_text(days) for text, days in pairs])
+    return min(orders, default=None)

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular.grid import Grid, flags
+from fedpriv.data.tabular.grid import Grid, flags, matches
 from fedpriv.data.tabular.libraries import pc
 from fedpriv.data.tabular.words import MISSING, NO_NUMBER, TOTAL, column_key, counted, fold, listed, shown
 
 _SUMMARY = re.compile(r"(sum|average|mean|median|count):?")
 """May also be a category, so only a row with gaps is taken for a summary."""
 _NUMERIC = re.compile(r"[^\w]{0,3}\d[\d\s.,'/:+-]*(e[+-]?\d+)?[^\w]{0,3}")
+_OPENING = rf"(?i)[(\[].*|{TOTAL.pattern}|{_SUMMARY.pattern}"
 _HEAD_ROWS = 60
 _FOOT_ROWS = 20
 
@@ -27,9 +28,12 @@ class RowLayout:
 
 
 def find_layout(
-    grid: Grid, name: str, header: bool | None, expected: Collection[str], names: Sequence[str]
+    grid: Grid, name: str, header: bool | None, expected: Collection[str], names: Sequence[str], by_row: bool
 ) -> RowLayout:
-    """`expected` are keys that the header should hold; `names` are those given for a file without one."""
+    """`expected` are keys that the header should hold; `names` are those given for a file without one.
+
+    With `by_row`, each row below the header is judged by itself, whatever its place and its neighbours.
+    """
     filled = np.zeros(len(grid.rows), dtype=np.int32)
     for column in grid.columns:
         filled += column.filled()
@@ -40,19 +44,26 @@ def find_layout(
     head = [[fold(cell) for cell in grid.row(index)] for index in rows[:_HEAD_ROWS]]
     whole = [int(grid.rows[index]) not in grid.ragged for index in rows[:_HEAD_ROWS]]
     start, has_header = _find_start(head, whole, header, expected, names)
-    dropped["above the table"] = rows[:start]
     titles, first = (grid.row(rows[start]) if has_header else None), rows[start]
-    rows = rows[start + has_header :]
+    above = np.arange(len(rows)) < start
+    if by_row and not has_header:
+        above[:start] = np.logical_not(whole[:start])
+    dropped["above the table"], rows = rows[above], rows[~above][has_header:]
     if titles is not None:
         _check_header_width(grid, name, first, rows)
-        if len(rows) and _is_units(head[start + 1 :]):
+        if not by_row and len(rows) and _is_units(head[start + 1 :]):
             dropped["units under the header"], rows = rows[:1], rows[1:]
         repeats = _repeats(grid, titles, rows)
         dropped["the header again"], rows = rows[repeats], rows[~repeats]
-    end = len(rows)
-    while end > max(1, len(rows) - _FOOT_ROWS) and _is_footer(grid, rows[end - 1], filled):
-        end -= 1
-    dropped["totals or remarks below the table"], rows = rows[end:], rows[:end]
+    if by_row:
+        width = len(grid.columns) if titles is None else sum(map(bool, titles))
+        aside = _asides(grid, filled, width)[rows]
+        dropped["totals, units or remarks"], rows = rows[aside], rows[~aside]
+    else:
+        end = len(rows)
+        while end > max(1, len(rows) - _FOOT_ROWS) and _is_footer(grid, rows[end - 1], filled):
+            end -= 1
+        dropped["totals or remarks below the table"], rows = rows[end:], rows[:end]
     require(len(rows) > 0, f"{name} has a header but no rows of data: export the table again.")
     _check_row_widths(grid, name, rows)
     notes = [
@@ -138,6 +149,34 @@ def _repeats(grid: Grid, titles: list[str], rows: np.ndarray) -> np.ndarray:
             texts = pc.utf8_lower(pc.utf8_ltrim(column.values, "\ufeff"))
             same &= flags(pc.equal(texts, title.lower()))[column.codes[rows]]
     return same
+
+
+def _asides(grid: Grid, filled: np.ndarray, width: int) -> np.ndarray:
+    """A mask of the rows whose own cells show that they are totals, units or remarks."""
+    ragged = np.isin(grid.rows, list(grid.ragged))
+    suspect = ((filled == 1) & (width > 2)) | ragged
+    unseen = np.ones(len(filled), bool)
+    for column in grid.columns:
+        if (first := unseen & column.filled()).any():
+            suspect |= first & matches(column.values, _OPENING)[column.codes]
+            unseen &= ~first
+    aside = np.zeros(len(filled), bool)
+    for index in np.flatnonzero(suspect & (filled > 0)):
+        aside[index] = _is_aside([fold(cell) for cell in grid.row(index) if cell], width, ragged[index])
+    return aside
+
+
+def _is_aside(cells: list[str], width: int, ragged: bool) -> bool:
+    """`cells` are those of a row that are not empty."""
+    if _is_number(first := cells[0]) or _absent(first):
+        return False
+    if TOTAL.fullmatch(first):
+        return len(cells) < width or all(map(_is_number, cells[1:]))
+    if all(cell[:1] + cell[-1:] in ("()", "[]") for cell in cells) and width > 1:
+        return True
+    if len(cells) <= width / 2 and (ragged or _SUMMARY.fullmatch(first)):
+        return True
+    return len(cells) == 1 and width > 2 and " " in first
 
 
 def _is_footer(grid: Grid, index: int, filled: np.ndarray) -> bool:

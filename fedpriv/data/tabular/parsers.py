@@ -31,3 +31,10 @@ def parse_dates(values: pa.Array, order: str | None) -> np.ndarray:
         return read_dates(values, order)
     day_first, month_first = (read_dates(values, order) for order in ORDERS)
     return np.where(np.abs(day_first - month_first) > 0, np.nan, np.fmax(day_first, month_first))
+
+
+def unambiguous(values: pa.Array, decimal: str) -> dict[int, str]:
+    """By index, the texts that have two readings as a number, written so that they have one."""
+    ambiguous = matches(values, AMBIGUOUS)
+    texts = settle_numbers(values, ambiguous, decimal).filter(ambiguous).to_pylist()
+    return dict(zip(np.flatnonzero(ambiguous).tolist(), texts, strict=True))

@@ -35,6 +35,8 @@ def arrow_column(array: pa.ChunkedArray) -> Column | None:
     """`None` for lists, records and bytes."""
     if pa.types.is_dictionary(array.type):
         parts = [(arrow_column(pa.chunked_array([chunk.dictionary])), chunk) for chunk in array.chunks]
+        if any(words is None for words, _ in parts):
+            return None
         columns = [
             Column.join([words, Column.of([""])]).take(chunk.indices.fill_null(len(words.codes)).to_numpy())
             for words, chunk in parts
@@ -75,8 +77,8 @@ def python_columns(rows: Any) -> dict[str, Column]:
     return {name: Column.of([cell_text(value) for value in values]) for name, values in pairs}
 
 
-def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:
-    """The names of the columns, and their rows."""
+def parse_parquet(data: bytes, name: str, by_row: bool) -> tuple[list[str], Grid]:
+    """The names of the columns, and their rows. With `by_row`, bytes that are no text empty only their cell."""
     from pyarrow import parquet
 
     names, columns, notes = [], [], []
@@ -88,7 +90,8 @@ def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:
         limits.check_size(name, len(data), unpacked, 4 * limits.FILE_BYTES)
         file = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=range(about.num_columns))
         for index, title in enumerate(file.schema_arrow.names):
-            column = arrow_column(file.reader.read_column(index))
+            array = file.reader.read_column(index)
+            column = arrow_column(array) or (_text_among_bytes(array) if by_row else None)
             if column is None:
                 notes.append(f"{name}: dropped column {shown(title)}, which holds lists, records or bytes.")
             else:
@@ -97,6 +100,16 @@ def parse_parquet(data: bytes, name: str) -> tuple[list[str], Grid]:
     except (pa.ArrowException, OSError, UnicodeError):
         raise InputError(f"{name} is a damaged or incomplete Parquet file: export it again.") from None
     return names, Grid(columns, np.arange(1, about.num_rows + 1), notes=tuple(notes))
+
+
+def _text_among_bytes(array: pa.ChunkedArray) -> Column | None:
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if not (
+        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+    ):
+        return None
+    texts = ((cell or b"", (cell or b"").decode(errors="replace")) for cell in array.to_pylist())
+    return Column.of([text if text.encode() == cell else "" for cell, text in texts])
 
 
 def parse_workbook(data: bytes, name: str, sheet: str | None, expected: Collection[str]) -> Grid:

@@ -128,7 +128,7 @@ def test_names_stand_in_for_a_header(file, clean):
 def test_dropped_rows_are_reported(file):
     notes = said(load(write(file, "Survey\n" + FORMS["footer"])))
     assert "dropped 1 row, above the table (row 1)" in notes
-    assert "dropped 2 rows, totals or remarks below the table (row 78, 80)" in notes
+    assert "dropped 2 rows, totals, units or remarks (row 78, 80)" in notes
 
 
 @pytest.mark.parametrize("mark", ["?", "NA", "n/a", "#DIV/0!", "-", "inf"])
@@ -149,7 +149,7 @@ def test_further_marks(missing, file):
 def test_an_ambiguous_number_needs_evidence_or_a_setting(file):
     write(file, "n;outcome\n" + "".join(f"{1 + i % 3}.250;{i % 2}\n" for i in range(9)))
     with pytest.raises(InputError, match=r"row 2: '1\.250' in column n .* data\.decimal"):
-        load(file, user=None)
+        load(file, user=None, test_fraction=0)
     for decimal, lowest in (("point", 1.25), ("comma", 1250)):
         assert load(file, user=None, decimal=decimal).schema["features"][0]["min"] == lowest
     write(file, "n;o;outcome\n" + "".join(f"{1 + i % 3}.250;{i},5;{i % 2}\n" for i in range(9)))
