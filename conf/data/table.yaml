@@ -20,6 +20,6 @@ names: null  # the columns' names, for files with no header
 header: null  # whether the files have a header; null finds out
 sheet: null  # the sheet of a workbook; null finds the one with the named columns
 separator: null  # comma, semicolon, tab, pipe, space or one character; null finds out
-decimal: null  # point or comma; needed only where the file does not show what 1.234 means
-date_order: null  # day_first or month_first; needed only where the file does not show what 01/02/2024 means
+decimal: null  # point or comma; what 1.234 means; null takes the schema's
+date_order: null  # day_first or month_first; what 01/02/2024 means; null takes the schema's
 charset: null  # such as cp1250; null reads UTF-8 and UTF-16, and otherwise guesses and says so

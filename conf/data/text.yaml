@@ -13,6 +13,7 @@ user: null  # the column of user ids
 unit: null  # under DP-SGD, the column whose texts are protected together; null is each text
 names: []  # the columns of a table with no header
 separator: null  # of a table; null finds it
+charset: null  # such as cp932; null reads UTF-8, UTF-16 and Windows-1252, and guesses other scripts in a table
 pattern: "*"  # the files to read in a folder
 folders: users  # what each file or folder in data.path stands for: users, classes or none
 drop_users: []  # user ids to leave out

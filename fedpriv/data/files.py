@@ -94,6 +94,13 @@ def read_bytes(file: Path, check: Callable[[int, int], None]) -> bytes:
         raise InputError(f"{file} cannot be read ({error.strerror}): check the path and its owner.") from None
 
 
+def check_charset(charset: str | None) -> None:
+    try:
+        codecs.lookup(charset or "utf-8")
+    except LookupError:
+        raise InputError(f"data.charset={charset} is not known: try cp1252 or utf-16.") from None
+
+
 def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None = None) -> tuple[str, str]:
     """The text and its character set, or `UnicodeError`. Only a byte-order mark overrides `charset`."""
     import chardet
@@ -105,12 +112,14 @@ def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None =
     return data.decode(charset).removeprefix("\ufeff"), codecs.lookup(charset).name
 
 
-def read_text(file: Path, most_bytes: int) -> str:
+def read_text(file: Path, most_bytes: int, charset: str | None = None) -> str:
     """A text file, gzipped or not, with its lines ending in `\\n`."""
     too_large = f"{file} is past the limit of {most_bytes // MIB:,} MiB, unpacked: use a part of it."
     not_text = f"{file} is not text in a known encoding: save it as UTF-8, or leave it out."
     try:
-        text = decode(read_bytes(file, lambda _, size: require(size <= most_bytes, too_large)))[0]
+        text = decode(
+            read_bytes(file, lambda _, size: require(size <= most_bytes, too_large)), charset=charset
+        )[0]
     except UnicodeError:
         raise InputError(not_text) from None
     require("\0" not in text, not_text)

@@ -22,14 +22,14 @@ from fedpriv.inference.stored import StoredRun
 from fedpriv.runs.folder import SCHEMA
 
 _KEPT = {
-    "text": ("format", "text", "label", "user", "names", "separator"),
+    "text": ("format", "text", "label", "user", "names", "separator", "charset"),
     "npz": ("features",),
     "hub": ("features",),
 }
 """The run's settings that say how to read a file of the kind that it trained on."""
 _READING = {
     "table": ("names", "header", "sheet", "separator", "decimal", "date_order", "charset"),
-    "text": ("format", "text", "names", "separator", "pattern", "folders"),
+    "text": ("format", "text", "names", "separator", "charset", "pattern", "folders"),
     "npz": ("features",),
     "hub": ("features", "split"),
 }

@@ -1,6 +1,7 @@
 """What tables and text share: columns that are read beside the inputs, and the rules that they are read by."""
 
 import copy
+import logging
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -24,7 +25,15 @@ class ColumnSource(FileSource):
         return self._with("tier_column", name)
 
     def load(self, request: DataRequest) -> FederatedData:
-        return FileSource.load(self.under(request.rules), request)
+        data = FileSource.load(self.under(request.rules), request)
+        for note in data.notes:
+            if request.rules == 1 and "data.charset" in note:
+                logging.getLogger(__name__).warning(
+                    "%s This run began under release 0.1, which guessed character sets in another way. If its data "
+                    "is said to have changed, save the file as UTF-8 and resume again.",
+                    note,
+                )
+        return data
 
     def extra_columns(self) -> dict[str, str | int]:
         """By the setting that names each."""

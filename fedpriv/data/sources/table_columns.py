@@ -1,6 +1,5 @@
 """The settings that say how to read a table, and the role that they or the schema give each column."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Literal
 
 from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.data.base import RULES
+from fedpriv.data.files import check_charset
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
 from fedpriv.data.preprocessing.schema import DateOrder, DecimalMark, Measure, Schema, TableEncoding
 from fedpriv.data.preprocessing.table_records import ColumnRoles, TableRecords, prepare, roles_in
@@ -51,10 +51,7 @@ class TableSettings:
         mark = self.separator or ""
         if len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n':
             one_of("data.separator", self.separator, SEPARATORS)
-        try:
-            codecs.lookup(self.charset or "utf-8")
-        except LookupError:
-            raise InputError(f"data.charset={self.charset} is not known: try cp1252 or utf-16.") from None
+        check_charset(self.charset)
 
 
 def as_list(value: Any) -> list[Any]:

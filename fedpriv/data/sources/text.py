@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedpriv.core.errors import require
-from fedpriv.data.files import MIB, files_under, plain_name, read_text
+from fedpriv.data.files import MIB, check_charset, files_under, plain_name, read_text
 from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
 from fedpriv.data.preprocessing.records import Records, objects
 from fedpriv.data.preprocessing.schema import Schema
@@ -36,6 +36,7 @@ class TextFiles(ColumnSource):
     user: str | int | None = None
     names: tuple[str, ...] = ()
     separator: str | None = None
+    charset: str | None = None
     pattern: str = "*"
     folders: Literal["users", "classes", "none"] = "users"
     drop_users: tuple[str, ...] = ()
@@ -46,6 +47,7 @@ class TextFiles(ColumnSource):
 
     def __post_init__(self) -> None:
         require(bool(self.pattern.strip("./")), "data.pattern is empty: give one such as '*.txt'.")
+        check_charset(self.charset)
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         files, notes = self._files(path)
@@ -113,9 +115,9 @@ class TextFiles(ColumnSource):
         kind = self._format(file)
         if kind == "table":
             return text_formats.from_table(
-                file, wanted, self.names, self.separator, self.rules > 1 and labelled
+                file, wanted, self.names, self.separator, self.charset, self.rules > 1 and labelled
             )
-        content = read_text(file, MOST_TEXT)
+        content = read_text(file, MOST_TEXT, self.charset)
         if kind == "jsonl":
             return text_formats.from_json_lines(content, file, wanted)
         require(

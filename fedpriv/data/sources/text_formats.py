@@ -24,11 +24,18 @@ class Texts:
 
 
 def from_table(
-    file: Path, wanted: dict[str, str | int], names: tuple[str, ...], separator: str | None, by_row: bool
+    file: Path,
+    wanted: dict[str, str | int],
+    names: tuple[str, ...],
+    separator: str | None,
+    charset: str | None,
+    by_row: bool,
 ) -> Texts:
     from fedpriv.data.tabular.cells import read_cells
 
-    table = read_cells(file, names=names, expected=list(wanted.values()), separator=separator, by_row=by_row)
+    table = read_cells(
+        file, names=names, expected=list(wanted.values()), separator=separator, charset=charset, by_row=by_row
+    )
     columns = {role: table.columns[table.find(name, _setting(role))].texts() for role, name in wanted.items()}
     return Texts(columns, table.notes)
 

@@ -17,8 +17,19 @@ from fedpriv.data.tabular.layout import find_layout
 from fedpriv.data.tabular.typed import parse_parquet, parse_workbook
 from fedpriv.data.tabular.words import column_key, counted, listed, shown
 
-_CHARSETS = (*CHARSETS, "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5hkscs")
-"""Not the other Latin code pages, nor the Thai one: chardet mistakes many Windows-1252 files for them."""
+_CHARSETS = (
+    *CHARSETS,
+    "cp1251",
+    "cp1253",
+    "cp1255",
+    "cp1256",
+    "cp874",
+    "cp932",
+    "gb18030",
+    "cp949",
+    "big5hkscs",
+)
+"""Not the other Latin code pages: chardet mistakes many Windows-1252 files for them."""
 _STRAY_SHARE = 0.25
 """A column with no name that fills no more of the rows than this is a margin with remarks in it."""
 

@@ -161,7 +161,7 @@ def _asides(grid: Grid, filled: np.ndarray, width: int) -> np.ndarray:
             suspect |= first & matches(column.values, _OPENING)[column.codes]
             unseen &= ~first
     aside = np.zeros(len(filled), bool)
-    for index in np.flatnonzero(suspect & (filled > 0)):
+    for index in np.flatnonzero(suspect & (filled > 0)).tolist():
         aside[index] = _is_aside([fold(cell) for cell in grid.row(index) if cell], width, ragged[index])
     return aside
 

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import unicodedata
+from dataclasses import replace
 from datetime import date
 
 import openpyxl
@@ -11,7 +12,8 @@ import pytest
 from pyarrow import parquet
 
 from fedpriv.core.errors import InputError
-from tests.data.tables import HEADER, as_text, changed, clean_rows, load, result, said, write
+from tests.data import helpers
+from tests.data.tables import HEADER, as_text, changed, clean_rows, load, result, said, source, write
 
 ROWS = clean_rows()
 TEXT = as_text(ROWS)
@@ -74,6 +76,20 @@ def test_joined_exports_in_two_character_sets_are_flagged_and_read_by_the_settin
     write(file, "".join(LINES[:40]).encode() + "".join(LINES[40:]).encode("cp1252"))
     assert "Check people.csv: it is not UTF-8" in said(load(file))
     assert result(load(file, charset="cp1252")) == clean
+
+
+def test_an_old_run_is_told_that_its_character_set_was_guessed_anew(file, caplog):
+    table = source(write(file, TEXT.encode("cp1252")), label="outcome", user="user id")
+    table.load(helpers.request())
+    assert not caplog.text
+    table.load(replace(helpers.request(), rules=1))
+    assert "save the file as UTF-8 and resume again" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_text_takes_a_character_set(name, tmp_path):
+    path = write(tmp_path / name, "text\nはい\n".encode("cp932"))
+    assert helpers.source("text", path=path, charset="cp932").records(path, None, True).inputs[-1] == "はい"
 
 
 def test_a_byte_order_mark_overrides_the_setting(file, clean):
