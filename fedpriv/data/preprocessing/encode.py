@@ -76,7 +76,9 @@ def fitting(records: Records, schema: Schema) -> np.ndarray:
 def _targets(records: Records, schema: Schema) -> np.ndarray:
     require(records.has("label"), f"The task is {schema.task}, and this data has no labels: set data.label.")
     if schema.label and schema.label.threshold is not None:
-        return (records.labels_by(schema)[:, 0] >= schema.label.threshold).astype(np.int64)
+        numbers = records.labels_by(schema)[:, 0]
+        require(not np.isnan(numbers).any(), "data.threshold needs a number as each label: correct them.")
+        return (numbers >= schema.label.threshold).astype(np.int64)
     if schema.class_names:
         y = _class_numbers(records, schema)
         if (y < 0).any():
@@ -86,7 +88,8 @@ def _targets(records: Records, schema: Schema) -> np.ndarray:
             )
         return y
     center, scale = schema.unit
-    y = _float32((records.labels_by(schema) - center) / scale)
+    numbers = records.labels_by(schema) if schema.features else records.label_numbers()
+    y = _float32((numbers - center) / scale)
     require(
         math.prod(y.shape[1:]) == schema.targets and bool(np.isfinite(y).all()),
         f"Regression needs {schema.targets} target(s) in each record, none too large for float32: "

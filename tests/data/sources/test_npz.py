@@ -122,7 +122,7 @@ def test_bad_archives_are_refused(archive, arrays, keys, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format 1"),
+        ({"format": 3}, "formats 1 to 2"),
         ({"source": "text"}, "for data=text"),
         ({"classes": ["4", "3"]}, "No training record fits the schema"),
         ({"classes": ["2", "2"]}, "listed twice"),
