@@ -4,7 +4,7 @@ path: null  # a file; or a folder or pattern, where each file is one user unless
 label: null  # the column to predict
 user: null  # the column that says whose row it is; without one, a partition makes the clients
 unit: null  # under DP-SGD, the column whose rows are protected together, such as patient; null is each row
-schema: null  # a public JSON or YAML file of ranges and categories; null infers them, outside the guarantee
+schema: null  # a public JSON or YAML file of ranges and categories; null infers them
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 task: auto  # classification or regression; auto is classification, and asks when the label looks continuous
 threshold: null  # makes two classes of a numeric label: below it, and from it up

@@ -4,7 +4,7 @@ path: null  # a file, or a folder of them
 test_path: null  # a separate test set, in the same form
 test_fraction: 0.2  # held out for scoring when there is no test set
 hold_out: users  # whole users, or rows: that share of every user's examples
-schema: null  # a public schema.json; null infers one, outside the guarantee
+schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or document (a text a file)
 text: text  # the column or field of texts; in a table, a position from 1 also works

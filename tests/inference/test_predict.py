@@ -117,7 +117,7 @@ def test_code_that_a_folder_names_runs_only_when_trusted(kinds, tmp_path, monkey
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "torn", "is damaged"),
         ("config.yaml", "!!python/object/apply:math.sqrt [4]", "is damaged"),
-        ("config.yaml", "format: 2", "upgrade fedpriv"),
+        ("config.yaml", "format: 99", "upgrade fedpriv"),
         ("schema.json", None, "has no schema.json"),
     ],
 )

@@ -124,7 +124,7 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
 )
 def test_a_bad_schema_is_named(old, new, message, file, schema):
     with pytest.raises(InputError, match=message):
-        load(write(file, ROWS), schema=write(schema, SCHEMA.replace(old, new)))
+        load(write(file, ROWS), schema=write(schema, SCHEMA.replace(old, new)), test_fraction=0)
 
 
 @pytest.mark.parametrize(

@@ -208,4 +208,4 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_named(cause, file):
     with pytest.raises(InputError, match=cause):
-        load(write(file, FAULTS[cause]))
+        load(write(file, FAULTS[cause]), test_fraction=0)
