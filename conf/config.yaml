@@ -55,8 +55,11 @@ public:
 tiers:
   # Personal budgets under privacy=central, in place of privacy.epsilon.
   epsilons: []  # of each tier, such as [1,10]
-  shares: null  # of the clients in each, dealt at random; null is equal shares
-  of_client: null  # or each client's tier, such as [0,0,1]
+  shares: null  # of the clients in each, drawn at random; null is equal shares
+  of_client: null  # or each client's tier, such as [0,0,1]; with users, their ids must be 0, 1, 2, ...
+  of_user: null  # or each user's tier by id, such as {ann:0,bob:1}, or a JSON or YAML file of that mapping
+  column: null  # or the column of a table or text that holds it
+  resolved_for: null  # filled in by the run, once of_client lists its own clients
   by: rate  # a stricter tier is sampled less often; or clip: clipped to a smaller norm
   factors: null  # each tier's sampling rate, or share of the clip norm; null calibrates them
 

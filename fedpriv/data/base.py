@@ -158,6 +158,8 @@ class FederatedData:
     the number), and then those of the users who do not train. Never written to a file."""
     row_identities: np.ndarray | None = field(default=None, repr=False)
     """Where records were placed by identity: that of each example's record or group, in the clients' order."""
+    stated_tiers: Sequence[tuple[str, str]] = field(default=(), repr=False)
+    """Each user id with each value that its records hold in `DataRequest.tier_column`."""
 
 
 class Partition(Protocol):
@@ -179,6 +181,8 @@ class DataRequest:
     """As JSON, where the model brings its own."""
     rules: int = RULES
     """The version of the rules for reading data. A resumed run keeps the one that it began with."""
+    tier_column: str | int | None = None
+    """The `tiers.column` setting."""
 
 
 class Source(Protocol):

@@ -6,8 +6,8 @@ own guarantee. Tiers are fixed before round one and must not depend on the users
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal, cast
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from annotated_types import Interval
@@ -49,6 +49,10 @@ class Tiers(Component):
     of_client: tuple[int, ...] | None = None
     by: Literal["rate", "clip"] = "rate"
     factors: tuple[Annotated[float, Interval(ge=1e-12, le=1)], ...] | None = None
+    of_user: dict[Any, Any] | str | None = field(default=None, repr=False)
+    column: str | int | None = None
+    resolved_for: int | None = None
+    """The public seed under which `of_client` was worked out from users' ids. See `runs/tiers.py`."""
 
     def __post_init__(self) -> None:
         count = len(self.epsilons)
@@ -57,6 +61,13 @@ class Tiers(Component):
             require(
                 values is None or len(values) == count,
                 f"tiers.{key} needs a number for each of tiers.epsilons.",
+            )
+        ways = [key for key in ("shares", "of_client", "of_user", "column") if getattr(self, key) is not None]
+        if self.of_user is not None or self.column is not None:
+            require(count > 0, f"tiers.{ways[-1]} needs tiers.epsilons: give the ε of each tier.")
+            require(
+                len(ways) == 1 or (ways == ["of_client", "column"] and self.resolved_for is not None),
+                f"tiers.{ways[0]} and tiers.{ways[-1]} both assign the tiers: give one.",
             )
         require(
             self.of_client is None or (self.shares is None and set(self.of_client) == set(range(count))),
@@ -109,6 +120,11 @@ class Tiers(Component):
                 f"tiers.of_client needs a tier for each of {population:,} clients.",
             )
             return np.array(self.of_client)
+        require(
+            self.of_user is None and self.column is None,
+            "tiers.of_user and tiers.column need data with users, loaded here: otherwise give tiers.shares or "
+            "tiers.of_client.",
+        )
         shares = np.array(self.shares or [1.0] * len(self.epsilons))
         sizes = np.diff(np.round(np.cumsum([0, *shares]) / shares.sum() * population).astype(int))
         require(

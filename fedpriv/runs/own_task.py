@@ -17,6 +17,10 @@ from fedpriv.models.base import explained
 Kind = Literal["classification", "regression", "next_token"]
 _ON_LOGITS = (nn.BCEWithLogitsLoss, nn.CrossEntropyLoss)
 _FUNCTIONS_ON_LOGITS = (functional.binary_cross_entropy_with_logits, functional.cross_entropy)
+_TASK_FROM_LABELS = (
+    "Whether the task is classification or regression was read from the private labels, outside the "
+    "guarantee: give task='classification' or task='regression'."
+)
 
 
 def find_task(model: nn.Module, data: Gathered, loss: Any, kind: Kind | None) -> tuple[TaskSpec, Gathered]:
@@ -24,7 +28,9 @@ def find_task(model: nn.Module, data: Gathered, loss: Any, kind: Kind | None) ->
     data, shape = _inputs_that_fit(model, data)
     x, y = data.train.x, data.train.y
     width = shape[-1] if shape else 1
-    kind = kind or _kind(shape, y, loss)
+    if kind is None:
+        kind, by_values = _kind(shape, y, loss)
+        data = replace(data, caveats=(*data.caveats, *[_TASK_FROM_LABELS] * by_values))
     if kind == "regression":
         require(
             loss is not None or np.prod(shape) == np.prod(y.shape[1:]),
@@ -71,16 +77,20 @@ def _output_shape(model: nn.Module, data: Gathered) -> tuple[int, ...]:
     return shape[1:]
 
 
-def _kind(shape: tuple[int, ...], y: np.ndarray, loss: Any) -> Kind:
+def _kind(shape: tuple[int, ...], y: np.ndarray, loss: Any) -> tuple[Kind, bool]:
+    """The task, and whether other labels of the same type and shape could have run as another."""
     whole = y.dtype.kind == "i"
     if isinstance(loss, _ON_LOGITS) or loss in (*_ON_LOGITS, *_FUNCTIONS_ON_LOGITS):
-        return "classification"
+        return "classification", False
     if whole and len(shape) == 2 and y.shape[1:] == shape[:1]:
-        return "next_token"
+        return "next_token", False
     if np.prod(shape) != np.prod(y.shape[1:]):
-        return "classification" if whole or (y.size == len(y) and (y == y.round()).all()) else "regression"
-    binary = whole and loss is None and y.size == len(y) and bool(np.isin(y, (0, 1)).all())
-    return "classification" if binary else "regression"
+        classes = whole or (y.size == len(y) and (y == y.round()).all())
+        return "classification" if classes else "regression", not whole and y.size == len(
+            y
+        ) and loss is not None
+    open_question = whole and loss is None and y.size == len(y)
+    return "classification" if open_question and np.isin(y, (0, 1)).all() else "regression", open_question
 
 
 def _with_classes(part: Examples, kind: Kind, classes: int, as_floats: bool) -> Examples:

@@ -13,6 +13,7 @@ from fedpriv.core.components import parse
 from fedpriv.core.errors import require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.data.base import ArrayClients, ClientBlock, Clients, Examples, FederatedData, in_memory
+from fedpriv.data.identity import uniform
 from fedpriv.planning.settings import Settings
 
 
@@ -41,13 +42,15 @@ class PublicSplit:
         if not self.fraction:
             return data, None
         if self.take == "clients":
-            chosen = self._choose(data.clients.population, stream, "or set public.take=rows")
+            # An artificial client's number is its identity already.
+            people = in_memory(data.clients).identities if data.user_ids else None
+            chosen = self._choose(data.clients.population, people, stream, "or set public.take=rows")
             block = data.clients.block(chosen)
             rest, public = _without(data.clients, chosen), Examples(block.x[block.rows], block.y[block.rows])
             whose = f"all the data of {len(chosen):,} clients"
         else:
             clients = in_memory(data.clients)
-            chosen = self._choose(clients.examples, stream, "or add data")
+            chosen = self._choose(clients.examples, data.row_identities, stream, "or add data")
             rows = clients.order[chosen]
             rest, public = _without_rows(clients, chosen), Examples(clients.x[rows], clients.y[rows])
             whose = "taken from among all clients' rows"
@@ -58,16 +61,24 @@ class PublicSplit:
             "the guarantee does not cover it, nor any pretraining on it."
         )
         notes, caveats = (*data.notes, note), (*data.caveats, caveat)
-        return dataclasses.replace(data, clients=rest, notes=notes, caveats=caveats), public
+        rest_data = dataclasses.replace(data, clients=rest, notes=notes, caveats=caveats, row_identities=None)
+        return rest_data, public
 
-    def _choose(self, total: int, stream: PublicStream, remedy: str) -> np.ndarray:
-        count = round(self.fraction * total)
+    def _choose(
+        self, total: int, identities: np.ndarray | None, stream: PublicStream, remedy: str
+    ) -> np.ndarray:
+        """Each by its own hash where they have identities, and otherwise the exact share."""
+        if identities is None:
+            chosen = np.sort(stream.generator().choice(total, round(self.fraction * total), replace=False))
+        else:
+            chosen = np.flatnonzero(uniform(identities, stream) < self.fraction)
+        count = len(chosen)
         require(
             0 < count < total,
             f"public.fraction={self.fraction} of {total:,} {self.take} leaves "
             f"{'none private' if count else 'none public'}: change it, {remedy}.",
         )
-        return np.sort(stream.generator().choice(total, count, replace=False))
+        return chosen
 
 
 def _without_rows(clients: ArrayClients, positions: np.ndarray) -> ArrayClients:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -78,13 +78,18 @@ class FileSource(ABC):
     def describe(self, records: Records, schema: Schema, y: np.ndarray) -> list[str]:
         return []
 
+    def with_tier_column(self, name: str | int | None) -> Self:
+        """A copy whose training records answer `column(name)`."""
+        require(name is None, f"data={self.name} has no columns for tiers.column: give tiers.of_user.")
+        return self
+
     def own_schema(self) -> Schema | None:
         return read_schema(self.schema, self.name) if self.schema else None
 
     def prepare(self, request: DataRequest) -> PreparedRecords:
         """Read the records and place them. Nothing is inferred from them."""
         request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
-        records = self.training_records(schema, True)
+        records = self.with_tier_column(request.tier_column).training_records(schema, True)
         records = _not_empty(records.usable(user_keys).with_users(user_keys), "data")
         notes, options = list(records.notes), replace(self._options(), tokenizer=request.tokenizer)
         test = self._test_set(schema, records, user_keys)
@@ -97,6 +102,7 @@ class FileSource(ABC):
             tuple(notes),
             partial(self._same_or_new_test_set, test, schema, records),
             self.describe,
+            _stated_tiers(records, request.tier_column),
         )
 
     def load(self, request: DataRequest) -> FederatedData:
@@ -225,6 +231,14 @@ class FileSource(ABC):
             share = 0 if self.test_path else self.test_fraction
             mask[split_rows(len(train), train.owners, share, hold_out, request)[0]] = True
         return mask
+
+
+def _stated_tiers(records: Records, column: str | int | None) -> tuple[tuple[str, str], ...]:
+    if column is None or records.owners is None:
+        return ()
+    spellings, codes = records.column(column)
+    pairs = np.divmod(np.unique(records.owners * len(spellings) + codes), len(spellings))
+    return tuple((records.user_ids[user], spellings[code]) for user, code in zip(*pairs, strict=True))
 
 
 def _inference_caveats(found: Inferred) -> list[str]:

@@ -13,8 +13,11 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.data import legacy
 from fedpriv.data.base import RULES, DataRequest, Examples, FederatedData
 from fedpriv.data.files import check_size
+from fedpriv.data.identity import combined, copy_numbers, row_digests
+from fedpriv.data.placement import Units, grouped, place, within_users
 from fedpriv.data.preprocessing.records import distinct
-from fedpriv.data.split import federate
+from fedpriv.data.record_identity import label_key, pool_of
+from fedpriv.data.split import HoldOut, federate
 from fedpriv.data.user_ids import find_users
 
 _FORMS = "give a torch Dataset of (x, y) pairs, or a tuple (x, y) of arrays or tensors"
@@ -22,6 +25,7 @@ _SHARED = (
     "Some rows of one data set lie with several clients, so no ε covers those rows or the people behind them."
 )
 _TESTED = "Some training rows are in the test set too, which is treated as public."
+_REPEATS = "distinct row"
 
 
 @dataclass(frozen=True)
@@ -52,22 +56,48 @@ class Gathered:
     users: int
     notes: tuple[str, ...]
     caveats: tuple[str, ...]
+    user_ids: Sequence[str] = ()
+    """The keys of a mapping, or the positions in a list."""
 
     def converted(self, convert: Callable[[Examples], Examples]) -> "Gathered":
         return replace(self, train=convert(self.train), test=self.test and convert(self.test))
 
     def federated(self, task: TaskSpec, request: DataRequest) -> FederatedData:
+        hold_out: HoldOut = "users" if self.users >= 20 else "rows"
+        if request.rules != 1:
+            return place(self._units(task), request, 0, hold_out).federated(
+                self.train,
+                np.arange(len(self.train.y)),
+                task,
+                test=self.test,
+                notes=self.notes,
+                caveats=self.caveats,
+                group_name=None if self.train.groups is None else _REPEATS,
+            )
         return federate(
             self.train,
             task,
             request,
             test=self.test,
             test_fraction=0,
-            hold_out="users" if self.users >= 20 else "rows",
+            hold_out=hold_out,
             empty_users=np.setdiff1d(np.arange(self.users), np.asarray(self.train.owners)).tolist(),
             notes=self.notes,
-            caveats=self.caveats,
+            caveats=(*self.caveats, legacy.BY_POSITION),
         )
+
+    def _units(self, task: TaskSpec) -> Units:
+        """A row and its repeats are known by their content together. The classes are the model's, so public."""
+        x, y, owners, groups = self.train.x, self.train.y, self.train.owners, self.train.groups
+        content = within_users(combined(row_digests(x), row_digests(y)), owners, self.user_ids)
+        spellings, codes = distinct(y.reshape(len(y)) if y.size == len(y) else np.zeros(len(y)))
+        keys = [label_key(text, task.kind == "regression", None) for text in spellings]
+        classes = range(task.outputs if task.kind == "classification" and y.size == len(y) else 0)
+        pool = pool_of(content, keys, codes, list(map(str, classes)))
+        groups = np.arange(len(y)) if groups is None else groups
+        sums = np.zeros(groups.max() + 1, np.uint64)
+        np.add.at(sums, groups, content)
+        return Units(grouped(pool, groups, combined(sums, copy_numbers(sums))[groups]), owners, self.user_ids)
 
 
 def gather(clients: Any, test: Any, rules: int = RULES) -> Gathered:
@@ -78,10 +108,10 @@ def gather(clients: Any, test: Any, rules: int = RULES) -> Gathered:
         "To split one data set, give [data] with partition='dirichlet'.",
     )
     keys = list(clients) if isinstance(clients, Mapping) else range(len(clients))
-    numbers, notes = np.arange(len(keys)), []
+    numbers, notes, ids = np.arange(len(keys)), [], list(map(str, range(len(keys))))
     if isinstance(clients, Mapping):
         users = find_users(*distinct(keys), legacy.user_rule(rules))
-        numbers, notes = users.owners, list(users.notes)
+        numbers, notes, ids = users.owners, list(users.notes), users.ids
         if (numbers < 0).any():
             raise InputError(
                 f"clients[{keys[numbers.argmin()]!r}] names no user: rename it, or leave it out."
@@ -92,8 +122,14 @@ def gather(clients: Any, test: Any, rules: int = RULES) -> Gathered:
     held_out = None if test is None else Examples(*_joined({"test": test})[:2])
     if held_out is not None:
         _require_alike("test", (held_out.x, held_out.y), (x, y))
-    train = Examples(x, y, np.repeat(numbers[order], sizes))
-    return Gathered(train, held_out, int(numbers.max()) + 1, tuple(notes), _overlaps(sets.values(), test))
+    owners = np.repeat(numbers[order], sizes)
+    groups = None if rules == 1 else _repeats(sets.values(), sizes, owners)
+    if groups is not None:
+        notes.append(
+            "A row that a Subset repeats is protected, held out and placed together with its repeats."
+        )
+    train = Examples(x, y, owners, groups=groups)
+    return Gathered(train, held_out, len(ids), tuple(notes), _overlaps(sets.values(), test), ids)
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -209,6 +245,17 @@ def _unwrapped(data: Any) -> tuple[Any, np.ndarray | None]:
         )
         rows, data = (indices if rows is None else indices[rows]).astype(np.int64), data.dataset
     return data, rows
+
+
+def _repeats(sets: Iterable[Any], sizes: list[int], owners: np.ndarray) -> np.ndarray | None:
+    """One number for a client's examples that are the same row of one data set. `None` if no row repeats."""
+    sources = []
+    for data, size in zip(sets, sizes, strict=True):
+        base, rows = _unwrapped(data)
+        rows = np.arange(size) if rows is None or not size else rows % len(base)
+        sources.append(combined(np.array([id(base)]), rows))
+    rows, groups = np.unique(combined(np.concatenate(sources), owners), return_inverse=True)
+    return groups if len(rows) < len(groups) else None
 
 
 def _overlaps(sets: Iterable[Any], test: Any) -> tuple[str, ...]:

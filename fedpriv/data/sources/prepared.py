@@ -28,6 +28,8 @@ class PreparedRecords:
     test_set: Callable[[Schema | None], Records | None] = field(repr=False)
     """The public test set, if there is one and it can be read with this schema."""
     describe: Callable[[Records, Schema, np.ndarray], list[str]] = field(repr=False)
+    stated_tiers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """As in `FederatedData`."""
 
     @cached_property
     def clients(self) -> ArrayClients:
@@ -91,7 +93,7 @@ class PreparedRecords:
             require(len(test_records) > 0, " ".join(["No test record fits the schema.", *test_notes]))
             test = encode(test_records, schema, test_notes)
             notes += [f"Test set: {note}" for note in test_notes]
-        return self.placement.federated(
+        data = self.placement.federated(
             examples,
             np.asarray(examples.owners),
             schema.task_spec,
@@ -100,6 +102,7 @@ class PreparedRecords:
             schema=schema.as_json(),
             group_name=None if examples.groups is None else self.group_name or "text",
         )
+        return replace(data, stated_tiers=self.stated_tiers)
 
 
 def _fitted(records: Records, schema: Schema) -> Records:
