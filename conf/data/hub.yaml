@@ -3,7 +3,7 @@ name: hub
 path: null  # local Parquet files or a save_to_disk folder, in place of dataset
 test_path: null  # a separate test set, in the same form
 test_fraction: 0.2  # held out for scoring when there is no test set
-hold_out: users  # whole users, or rows: that share of every user's examples
+hold_out: users  # whole users, or rows: that share of the examples, whoever holds them
 schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 dataset: null  # a name to download, such as ylecun/mnist, uoft-cs/cifar10 or flwrlabs/femnist

@@ -3,7 +3,7 @@ name: images
 path: null  # the top folder, which may hold train/ and test/
 test_path: null  # a separate test set, in the same form
 test_fraction: 0.2  # held out for scoring when there is no test set
-hold_out: users  # whole users, or rows: that share of every user's examples
+hold_out: users  # whole users, or rows: that share of the examples, whoever holds them
 schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 layout: class  # the folders above each image: class, user/class or class/user

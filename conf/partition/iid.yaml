@@ -1,2 +1,2 @@
-# Equal shares, at random.
+# Shares of one size, at random.
 name: iid

@@ -1,3 +1,3 @@
-# Uneven sizes with the same mix of labels. Every client gets at least one example.
+# Uneven sizes with the same mix of labels.
 name: quantity
 alpha: 0.5  # smaller is more uneven

@@ -1,3 +1,3 @@
-# Sort by label, cut into equal shards, and assign them at random.
+# Sort by label, cut into shards, and assign them at random.
 name: shards
 shards_per_client: 2  # about the number of classes that a client sees

@@ -86,12 +86,12 @@ def _listed(given: Mapping[Any, Any] | str) -> Iterable[tuple[Any, Any]]:
         node = yaml.compose(read_text(existing("tiers.of_user", given), _MOST_BYTES), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
         node = None
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
     require(
-        isinstance(node, yaml.MappingNode)
-        and all(isinstance(part, yaml.ScalarNode) for pair in node.value for part in pair),
+        bool(pairs) and all(isinstance(part, yaml.ScalarNode) for pair in pairs for part in pair),
         f"tiers.of_user={given} is not a JSON or YAML mapping from user id to tier: correct it.",
     )
-    return [(user.value, tier.value) for user, tier in node.value]
+    return [(user.value, tier.value) for user, tier in pairs]
 
 
 def _looked_up(ids: list[str], stated: Iterable[tuple[Any, Any]], tiers: Tiers, key: str) -> list[int]:

@@ -238,7 +238,7 @@ def test_labels_are_skewed(partition, least):
 def test_a_group_is_never_split(tmp_path):
     lines = [f"p{index % 40},{index},{index % 3}" for index in range(400)]
     file = write(tmp_path / "a.csv", "\n".join(["patient,size,kind", *lines]))
-    data = source("table", path=file, label="kind", unit="patient").load(request(5))
+    data = source("table", path=file, label="kind", unit="patient", columns="size").load(request(5))
     places = {*zip(data.held_out.groups, data.held_out.owners, strict=True)}
     places |= {*zip(data.clients.groups[data.clients.order], np.repeat(range(5), sizes(data)), strict=True)}
     assert (len(places), data.group_name) == (40, "patient")

@@ -12,7 +12,7 @@ from tests.data.helpers import request, source, write
 
 
 def table(tmp_path, ids, column=None, **keys):
-    rows = [f"{user},{index},{index % 2},{int(index >= 10)}" for index, user in enumerate(ids)]
+    rows = [f"{user},{index % 7},{index % 2},{int(index >= 10)}" for index, user in enumerate(ids)]
     file = write(tmp_path / "a.csv", "\n".join(["who,size,sick,wish", *rows]))
     return source("table", path=file, user="who", label="sick").load(
         replace(request(**keys), tier_column=column)

@@ -117,7 +117,6 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
         ("column: city", "column: outcome", "listed twice"),
         ("column: city", "column: town", "no column town"),
         ("classes:", "threshold: 1, classes:", "exactly one of"),
-        ("[no, yes, NA]", "[up, down]", "No training record fits the schema"),
         ("user: User ID", "std: [2]", "std: no such key for data=table"),
         ("features:", "features: [", "neither JSON nor YAML"),
     ],
@@ -125,6 +124,12 @@ def test_a_row_is_prepared_alike_wherever_it_comes_from(file):
 def test_a_bad_schema_is_named(old, new, message, file, schema):
     with pytest.raises(InputError, match=message):
         load(write(file, ROWS), schema=write(schema, SCHEMA.replace(old, new)), test_fraction=0)
+
+
+def test_a_class_that_the_schema_lacks_is_named(file, schema):
+    lacking = write(schema, SCHEMA.replace("[no, yes, NA]", "[no, NA]"))
+    data = load(write(file, ROWS), schema=lacking, test_fraction=0)
+    assert data.clients.examples == 1 and "row 3: 'yes' in column outcome" in " ".join(data.notes)
 
 
 @pytest.mark.parametrize(

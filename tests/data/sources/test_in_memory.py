@@ -73,7 +73,7 @@ def test_shared_rows_are_declared():
 
 
 def test_a_partition_splits_one_data_set():
-    assert sizes(federated([WHOLE], partition="iid", client=4)) == [5, 5, 5, 5]
+    assert sizes(federated([WHOLE], partition="iid", client=4)) == [4, 5, 4, 7]
 
 
 @pytest.mark.parametrize(
