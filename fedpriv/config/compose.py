@@ -10,6 +10,7 @@ from typing import Any
 
 import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.grammar.utils import escape_special_characters
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
@@ -21,6 +22,8 @@ from fedpriv.core.components import unknown_setting
 from fedpriv.core.defaults import CONF, defaults_of
 from fedpriv.core.errors import InputError, one_of, require
 
+_BY_USER = "tiers.of_user"
+"""A mapping whose keys are user ids, not settings."""
 _PATH_KEY = re.compile(r"output|resume|\w+\.(\w*path|schema|checkpoint)")
 
 
@@ -110,7 +113,7 @@ def as_override(key: str, value: Any) -> str:
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
-        nested = isinstance(value, Mapping) and value
+        nested = isinstance(value, Mapping) and value and f"{prefix}{key}" != _BY_USER
         flat.update(flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
     return flat
 
@@ -182,7 +185,13 @@ def _literal(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return QuotedString(os.fspath(value).replace("${", "\\${"), Quote.single).with_quotes()
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+        return (
+            "{"
+            + ",".join(
+                f"{escape_special_characters(str(key))}:{_literal(item)}" for key, item in value.items()
+            )
+            + "}"
+        )
     if isinstance(value, Sequence):
         return "[" + ",".join(map(_literal, value)) + "]"
     return str(value)

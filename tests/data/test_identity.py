@@ -16,6 +16,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.data.preprocessing.schema import parse_schema
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.mechanisms.personal_budgets import Tiers
+from fedpriv.runs.own_task import find_task
 from fedpriv.runs.public import PublicSplit
 from fedpriv.runs.tiers import resolved_tiers
 from tests.data.helpers import request, said, sizes, source, write
@@ -276,3 +277,11 @@ def test_a_class_that_only_held_out_users_have_is_not_inferred(tmp_path):
     data = source("npz", **npz(tmp_path, ROWS, True)).load(request())
     rows = [(user, value, 7 if user == data.user_ids[-1] else label) for user, value, label in ROWS]
     assert source("npz", **npz(tmp_path, rows, True)).load(request()).schema == data.schema
+
+
+@pytest.mark.parametrize(
+    ("outputs", "task", "declared"), [(1, None, True), (1, "classification", False), (2, None, False)]
+)
+def test_a_task_read_from_private_labels_is_declared(outputs, task, declared):
+    gathered = gather([(torch.zeros(4, 2), torch.arange(4) % 2)], None)
+    assert said(find_task(torch.nn.Linear(2, outputs), gathered, None, task)[1].caveats, "labels") == declared

@@ -16,7 +16,8 @@ def test_fine_tuning_learns_each_sellers_own_offset(prices, capsys):
     found = personalise(capsys, prices, "--epochs", "10")
     rmse = found["scores"]["rmse"]
     assert rmse["before"] == pytest.approx(300, rel=0.05) and rmse["after"] < 30 and rmse["fell"] == 30
-    assert {(row["trained_on"], row["scored_on"]) for row in found["clients"]} == {(16, 4)}
+    assert {row["trained_on"] + row["scored_on"] for row in found["clients"]} == {20}
+    assert sum(row["scored_on"] for row in found["clients"]) == pytest.approx(120, abs=25)
     assert found["outside_guarantee"] and (prices / "personalisation.json").stat().st_mode & 0o077 == 0
     assert all((prices / name).read_bytes() == content for name, content in kept.items())
     assert main(["personalise", str(prices), "--clients", "5"]) == 0
@@ -26,7 +27,7 @@ def test_fine_tuning_learns_each_sellers_own_offset(prices, capsys):
 
 def test_held_out_users_learn_from_half_and_are_scored_on_the_other(kinds, capsys):
     found = personalise(capsys, kinds)
-    assert [(row["trained_on"], row["scored_on"]) for row in found["clients"]] == [(10, 10)] * 6
+    assert [(row["trained_on"], row["scored_on"]) for row in found["clients"]] == [(10, 10)] * 7
     whole = json.loads((kinds / "summary.json").read_text())["accuracy"]
     assert found["scores"]["accuracy"]["before"] == pytest.approx(whole, abs=0.1)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedpriv.config.compose import compose
+from fedpriv.config.compose import as_override, compose, flattened
 from fedpriv.core.errors import InputError
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.tiers import resolved_tiers
@@ -91,3 +91,9 @@ def test_bad_tiers_are_refused(tmp_path, given, keys, message):
 def test_tiers_by_user_are_never_dealt_at_random_instead():
     with pytest.raises(InputError, match="need data with users"):
         settings("tiers.of_user={ann:0}").tiers.membership(10, request().stream)
+
+
+def test_a_mapping_from_python_keeps_its_ids():
+    wishes = {"ann.lee@example.org": 0, "Lee, Bo": 1, "7": 1}
+    overrides = [as_override(*pair) for pair in flattened({"tiers": {"of_user": wishes}}).items()]
+    assert settings(*overrides).tiers.of_user == wishes
