@@ -9,7 +9,7 @@ from fedpriv.core.bounds import Whole
 from fedpriv.core.defaults import defaults_of
 from fedpriv.core.errors import require
 
-Attack = Literal["canaries", "membership", "inversion", "memorisation"]
+Attack = Literal["canaries", "membership", "inversion", "memorisation", "leaks"]
 _DEFAULTS = defaults_of("audit")
 
 

@@ -11,6 +11,7 @@ from fedpriv.audit import bounds, stored
 from fedpriv.report import figures
 from fedpriv.report.figures import BLUE, GREEN, GREY, INK, RED, Draw, figure
 from fedpriv.report.page import REPORT, settings_rows, write_file, write_page
+from fedpriv.runs.folder import DIAGNOSTICS_PAGE
 
 OBSERVERS = {"final_model": "Sees the final model", "every_round": "Sees every round", "server": "The server"}
 TESTS = {"loss_threshold": "Loss threshold", "reference_model": "Reference model"}
@@ -29,14 +30,25 @@ Findings = Mapping[str, Any]
 
 
 def write_audit(folder: Path, findings: Findings, pictures: Mapping[str, np.ndarray]) -> Path:
-    write_file(folder / stored.FINDINGS, json.dumps(findings, indent=1, ensure_ascii=False, allow_nan=False))
+    """An audit of the user's own files is its owner's alone, and private pictures are kept out of any export."""
+    private = findings["private_data"]
+    text = json.dumps(findings, indent=1, ensure_ascii=False, allow_nan=False)
+    write_file(folder / stored.FINDINGS, text, private=private)
+    if pictures and findings["private_held_out"]:
+        _write_page(folder / DIAGNOSTICS_PAGE, findings, pictures, private=True)
+        pictures = {}
+    return _write_page(folder / REPORT, findings, pictures, private=private)
+
+
+def _write_page(path: Path, findings: Findings, pictures: Mapping[str, np.ndarray], *, private: bool) -> Path:
     canaries, membership, memory = (
         findings.get(key, {}) for key in ("canaries", "membership", "memorisation")
     )
     curves = {unit: found for unit in ("record", "user") if "members" in (found := membership.get(unit, {}))}
     return write_page(
-        folder / REPORT,
+        path,
         _TEMPLATE.read_text(encoding="utf-8"),
+        private=private,
         audit=findings,
         observers=OBSERVERS,
         tests=TESTS,

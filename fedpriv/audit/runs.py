@@ -60,9 +60,12 @@ class Subject:
         data = self.workload.data
         data = dataclasses.replace(data, clients=clients, held_out=data.held_out if scored else None)
         run = Run(settings, dataclasses.replace(self.workload, data=data), Destination(self.scratch / name))
+        self.announce(name)
+        return run
+
+    def announce(self, name: str) -> None:
         self.runs.append(name)
         self.tell(f"Training run {len(self.runs)}: {name}")
-        return run
 
     def trained(self, name: str, settings: Settings, clients: Clients) -> Run:
         with self.run(name, settings, clients, scored=True) as run:

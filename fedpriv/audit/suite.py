@@ -1,4 +1,4 @@
-"""A whole audit: at most three training runs, the attacks on them, and the verdict."""
+"""A whole audit: at most four training runs, the attacks on them, and the verdict."""
 
 import dataclasses
 import tempfile
@@ -11,7 +11,7 @@ import numpy as np
 
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.accounting.ledger import Ledger
-from fedpriv.audit import canary_audit, inversion, membership, stored
+from fedpriv.audit import canary_audit, inversion, leaks, membership, stored
 from fedpriv.audit.memorisation import Secrets
 from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.runs import Compose, NotApplicable, Subject
@@ -43,7 +43,8 @@ def audit(
     asked = with_public_seed(Settings(values))
     workload, pictures = load_workload(asked), {}
     with tempfile.TemporaryDirectory(prefix="fedpriv-audit-") as scratch:
-        plan = Run(asked, workload, Destination(Path(scratch))).plan
+        planned = Run(asked, workload, Destination(Path(scratch)))
+        plan, scope = planned.plan, planned.job.statement(planned.facts).scope
         subject = Subject(asked, plan, workload, compose, Path(scratch), tell)
         canary_audit.check(plan, options)
         final_model = _FinalModel(subject, options)
@@ -57,11 +58,18 @@ def audit(
                 found["inversion"], pictures = rebuilt.findings, rebuilt.pictures
             except NotApplicable as reason:
                 found["inversion"] = {"skipped": str(reason)}
+        if "leaks" in options.attacks:
+            try:
+                found["leaks"] = leaks.check(subject)
+            except NotApplicable as reason:
+                found["leaks"] = {"skipped": str(reason)}
     findings = {
         "format": stored.FORMAT,
         "fedpriv": __version__,
         "experiment": asked.top.seed is not None,
-        **_verdict(found.get("canaries"), forecast(plan)),
+        **_verdict(found.get("canaries"), scope.applied(forecast(plan))),
+        "private_data": "path" in asked.values["data"],
+        "private_held_out": workload.data.private_held_out,
         "caveat": stored.CAVEAT,
         "training_runs": subject.runs,
         **found,
@@ -116,14 +124,20 @@ class _FinalModel:
             with Ledger(target.folder.ledger) as ledger:
                 proven = ledger.guarantees()
             attacks = membership.infer(split, workload, target.weights, reference.weights, proven)
-            self._found["membership"] = {"scores": target.summary["scores"], **attacks}
+            self._found["membership"] = {"scores": self._scores(target), **attacks}
         if secrets:
             runs = {"with_dp": target, "without_dp": reference} if plan.accounts else {"without_dp": target}
             self._found["memorisation"] = secrets.terms() | {
-                name: {"scores": run.summary["scores"], "groups": secrets.exposures(workload, run.weights)}
+                name: {"scores": self._scores(run), "groups": secrets.exposures(workload, run.weights)}
                 for name, run in runs.items()
             }
         return self._found
+
+    def _scores(self, run: Run) -> dict[str, float]:
+        """An export holds the audit, and an exact loss or RMSE can give away one private value."""
+        scores: dict[str, float] = run.summary["scores"]
+        private = self._subject.workload.data.private_held_out
+        return {name: value for name, value in scores.items() if name == "accuracy" or not private}
 
 
 def _verdict(canaries: Mapping[str, Any] | None, claimed: list[Guarantee]) -> dict[str, Any]:

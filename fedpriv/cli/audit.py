@@ -24,8 +24,9 @@ usage: fedpriv audit [RUN] [key=value ...]
 
 {keys}
 
-It trains at most three times, and writes audit.json and report.html.
-The exit status is 1 if a lower bound on ε is above the claimed ε."""
+It trains at most four times, and writes audit.json and report.html.
+The exit status is 1 if a lower bound on ε is above the claimed ε, or if data planted in a copy of your
+file shows in the run's outputs and the guarantee does not list that as not covered."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,6 +47,12 @@ def main(argv: Sequence[str]) -> int:
     if done.findings["violation"]:
         print(
             "error: a lower bound is above the claimed ε. Do not release a model trained this way.",
+            file=sys.stderr,
+        )
+        return REFUTED
+    if done.findings.get("leaks", {}).get("undeclared"):
+        print(
+            "error: planted data leaked, and the guarantee does not say so. Hand out no such run.",
             file=sys.stderr,
         )
         return REFUTED
@@ -92,12 +99,14 @@ def _require_free(folder: Path) -> None:
 
 def _lines(audit: Mapping[str, Any]) -> list[str]:
     from fedpriv.audit.page import OBSERVERS, TESTS, TWINS, VIEWS
+    from fedpriv.planning.statement import exception_lines
 
     def shown(value: float | None, absent: str, form: str = ".2f") -> str:
         return absent if value is None else format(value, form)
 
-    lines = [f"Claimed: {Guarantee(**guarantee)}" for guarantee in audit["guarantees"]]
-    lines = lines or ["Claimed: no guarantee"]
+    claimed = [Guarantee(**guarantee) for guarantee in audit["guarantees"]]
+    lines = [f"Claimed: {guarantee}" for guarantee in claimed] or ["Claimed: no guarantee"]
+    lines += exception_lines(claimed)
     if observers := audit.get("canaries", {}).get("observers"):
         tier = "" if audit["tier"] is None else f" of tier {audit['tier']}"
         title = f"ε for each {audit['unit']}{tier}, δ = {audit['delta']:g}"
@@ -136,4 +145,18 @@ def _lines(audit: Mapping[str, Any]) -> list[str]:
             lines.append(
                 f"  {TWINS[name]:<34}" + "".join(f"{g['mean']:>9.1f}" for g in memory[name]["groups"])
             )
-    return lines
+    return lines + _leak_lines(audit["leaks"]) if "leaks" in audit else lines
+
+
+def _leak_lines(leaks: Mapping[str, Any]) -> list[str]:
+    if "skipped" in leaks:
+        return ["", f"Leak check: not run. {leaks['skipped']}"]
+    planted = f"planted in {leaks['trained']} trained and {leaks['held_out']} held-out records"
+    return [
+        "",
+        f"Leak check: {planted}; {len(leaks['traces']) or 'no'} traces in {len(leaks['searched'])} files",
+        *(
+            f"  {t['file']:<34}{t['of']:<16}{'declared' if t['declared'] else 'NOT DECLARED'}"
+            for t in leaks["traces"]
+        ),
+    ]

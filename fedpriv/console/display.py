@@ -209,8 +209,10 @@ def summary_notices(summary: Mapping[str, Any]) -> list[str]:
 
 def score_lines(summary: Mapping[str, Any]) -> list[str]:
     scores, intervals, split = summary["scores"], summary["intervals"], summary["split"]
+    left_out = summary["score_details"].get("left_out")
+    unseen = [f"Too few held-out units to see through the noise: {', '.join(left_out)}."] if left_out else []
     if not (shown := _scores(scores)):
-        return []
+        return unseen
     if summary["scored"] != "private":
         exact = summary["scored"] == "exact" and bool(summary["guarantees"])
         return [f"{shown} on the {split} set{', without noise' * exact}"]
@@ -220,7 +222,7 @@ def score_lines(summary: Mapping[str, Any]) -> list[str]:
         for name in _SCORES
         if name in scores
     ]
-    return [*lines, f"These are private: measured with noise on the {split} set, within ε."]
+    return [*lines, f"These are private: measured with noise on the {split} set, within ε.", *unseen]
 
 
 def _exceptions(summary: Mapping[str, Any]) -> Sequence[str]:

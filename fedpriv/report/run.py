@@ -66,6 +66,7 @@ def run_context(record: RunRecord) -> dict[str, Any]:
         "scores": scores,
         "score_name": name,
         "intervals": record.summary.get("intervals", {}),
+        "score_details": record.summary.get("score_details", {}),
         "scored": record.summary.get("scored"),
         "exceptions": exceptions,
         "with_exceptions": with_exceptions(len(exceptions)),

@@ -95,7 +95,7 @@ def write_results(
         scope, rounds, history = scope_of(ledger), ledger.rounds, ledger.metrics()
         guarantees = as_json(scope.applied(ledger.guarantees()))
         phases = scope.applied_to_phases(ledger.spending())
-    words = folder.read(files.STATEMENT)
+    words, names = folder.read(files.STATEMENT), workload.data.task.class_names if workload else ()
     experiment = settings.top.seed is not None
     if workload is not None and weights is not None:
         write_model(folder, workload, weights, guarantees, experiment)
@@ -119,7 +119,8 @@ def write_results(
         "scores": scores.values,
         "intervals": scores.intervals,
         "scored": scores.how,
-        "score_details": scores.details,
+        "score_details": scores.details
+        | ({"class_names": list(names)} if "class_recalls" in scores.details else {}),
         "split": settings.eval.split,
         "guarantees": guarantees,
         "phases": phases,

@@ -128,11 +128,18 @@ def test_private_scores_are_shown_with_their_intervals_even_with_no_model(tmp_pa
     with run:
         pass
     (tmp_path / "model.safetensors").unlink()
-    scores = outputs.Scores({"accuracy": 0.8, "auc": 0.9}, {"accuracy": [0.75, 0.85]}, "private")
+    details = {
+        "left_out": ["pr_auc"],
+        "class_recalls": [0.5, None],
+        "class_recall_intervals": [[0.4, 0.6], None],
+    }
+    scores = outputs.Scores({"accuracy": 0.8, "auc": 0.9}, {"accuracy": [0.75, 0.85]}, "private", details)
     outputs.write_config(run.folder, run.job, None, dataclasses.replace(run.facts, notes=()))
     summary = outputs.write_results(run.folder, run.job, None, None, scores, "interrupted")
     for text in (" ".join(score_lines(summary)), *everywhere(tmp_path, capsys)[1][-2:]):
         assert "95% interval 75.0% to 85.0%" in text and "private: measured with noise" in text
+        assert "through the noise: pr_auc" in text
+    assert "40.0% to 60.0%" in text
     assert not (tmp_path / "model.safetensors").exists()
 
 
