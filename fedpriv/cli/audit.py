@@ -154,7 +154,7 @@ def _leak_lines(leaks: Mapping[str, Any]) -> list[str]:
     planted = f"planted in {leaks['trained']} trained and {leaks['held_out']} held-out records"
     return [
         "",
-        f"Leak check: {planted}; {len(leaks['traces']) or 'no'} traces in {len(leaks['searched'])} files",
+        f"Leak check: {planted}; {len(leaks['searched'])} files searched; traces: {len(leaks['traces'])}",
         *(
             f"  {t['file']:<34}{t['of']:<16}{'declared' if t['declared'] else 'NOT DECLARED'}"
             for t in leaks["traces"]
