@@ -6,7 +6,7 @@ from fedpriv.data.statistics.questions import Json
 
 STEPS = (("survey", 0.45), ("refinement", 0.25), ("detail", 0.3))
 """The name of each one-round phase, and its part of what the statistics spend."""
-_LEAST_SHARE, _MOST_SHARE = 0.02, 0.3
+_COUNTING_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.02, 0.05, 0.3
 _ENOUGH, _BARELY = 90.0, 40.0
 """Units for each standard deviation of the noise on one variable's counts, with all steps taken together."""
 
@@ -18,7 +18,7 @@ def budget_share(shape: Json, units: float, noise_multiplier: float) -> float:
     clients adds its own noise, it is √K times a client's.
     """
     if not any(variable["needed"] for variable in shape["variables"]):
-        return _LEAST_SHARE
+        return _COUNTING_SHARE
     wanted = (_ENOUGH * _column_noise(shape, noise_multiplier) / max(units, 1)) ** 2
     return round(min(max(wanted, _LEAST_SHARE), _MOST_SHARE), 3)
 

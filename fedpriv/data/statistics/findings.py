@@ -71,7 +71,7 @@ def _numbers(state: Json, units: float, units_std: float) -> Json:
         "missing": _share(missing, mean_std, units, units_std),
         "range": [low, high],
         "mean": {key: (low + high + value * (high - low)) / 2 for key, value in mean.items()},
-        "quantiles": {f"{q:g}": _quantile(q, counts, noise_std, cuts, whole) for q in QUANTILES},
+        "quantiles": {f"{q:g}": _quantile(q, counts, noise_std, state) for q in QUANTILES},
         "histogram": [
             {"low": start, "high": end, "share": _share(count, noise_std, present, present_std)}
             for start, end, count in zip(lows, highs, counts.tolist(), strict=True)
@@ -79,13 +79,15 @@ def _numbers(state: Json, units: float, units_std: float) -> Json:
     }
 
 
-def _quantile(q: float, counts: np.ndarray, noise_std: float, cuts: np.ndarray, whole: bool) -> Json:
+def _quantile(q: float, counts: np.ndarray, noise_std: float, state: Json) -> Json:
     """Of the numbers clipped to the range. The interval holds every bin that the noise cannot rule out."""
-    below = np.arange(1, len(counts))
+    cuts, whole, below = ranges.edges(state), state["whole"], np.arange(1, len(counts))
     excess = np.cumsum(counts)[:-1] - q * counts.sum()
     margin = _Z * noise_std * np.sqrt(below * (1 - q) ** 2 + (len(counts) - below) * q**2)
     level = (np.maximum.accumulate(excess) + np.minimum.accumulate(excess[::-1])[::-1]) / 2
     value = float(np.interp(0, level, cuts))
+    if state["zeros"] and np.ptp(ranges.bin_of(np.array([0, value]), state)) == 0:
+        value = 0.0  # Most of that bin is exactly zero.
     low = float(cuts[excess < -margin].max(initial=cuts[0]))
     high = max(float(cuts[excess > margin].min(initial=cuts[-1])) - whole, low)
     return {"value": min(max(math.floor(value) if whole else value, low), high), "low": low, "high": high}
@@ -140,7 +142,7 @@ def summary(variable: Json) -> str:
         frequent = [f"{value_text(value)} {interval_text(value['share'])}" for value in variable["values"]]
         return listed(frequent, 3) or "no value is frequent enough to show"
     if "tokens" in variable:
-        return f"{variable['tokens']:,} kept for the vocabulary"
+        return f"{variable['tokens']:,} frequent tokens were chosen"
     return "nothing stood out from the noise"
 
 

@@ -100,8 +100,12 @@ def questions(shape: Json, released: Json, step: int, describe: bool) -> list[Pa
         if not (variable["needed"] or describe):
             continue
         weight = 1 + (variable["role"] == "label") * len(known) / 16
+        if variable["role"] == "label" and "values" in state and len(state["values"]) < 2:
+            weight = 2.0 * len(known)  # Without a second class there is no task.
         own = _final_parts(index, state) if final else []
         own = own or _parts(index, variable, state, step)
+        if step == LAST_STEP and variable["role"] == "label" and state.get("values") and not describe:
+            own += [replace(part, share=0.15) for part in _final_parts(index, state)]  # What no class covers.
         if values := unspelt.get(index):
             share = 1.0 if variable["role"] == "label" else 0.8 if describe else 0.3
             if step < LAST_STEP:

@@ -51,7 +51,12 @@ def from_octaves(counts: np.ndarray, noise_std: float, floor: float, whole: bool
     elif low == high:
         high = 1.0
     core = [low, high] if last == _ZERO == first else [float(_EDGES[first + 1]), float(_EDGES[last])]
-    return {"whole": whole, "range": [low, high], "core": core}
+    return {
+        "whole": whole,
+        "range": [low, high],
+        "core": core,
+        "zeros": bool(2 * counts[_ZERO] > counts[kept].sum()),
+    }
 
 
 def edges(state: State) -> np.ndarray:
@@ -88,7 +93,12 @@ def from_bins(state: State, counts: np.ndarray, noise_std: float, floor: float) 
     if inner.max() < max(2 * noise_std, floor):
         return {}
     first, last = _occupied(inner, noise_std, strong)
-    low, high = min(cuts[first], state["core"][0]), max(cuts[last + 1], state["core"][1])
+    low, high = cuts[first], cuts[last + 1]
+    # An outer octave that the survey saw, and these bins do not, keeps half of its width.
+    if low >= state["core"][0]:
+        low = min(low, (cuts[0] + state["core"][0]) / 2)
+    if high <= state["core"][1]:
+        high = max(high, (cuts[-1] + state["core"][1]) / 2)
     low, high = max(low, cuts[0]), min(high, cuts[-1])
     mass = np.where((inner > max(1.5 * noise_std, floor)) & (cuts[1:] > low) & (cuts[:-1] < high), inner, 0)
     middles = cuts[:-1] + (width - whole) / 2
@@ -96,7 +106,7 @@ def from_bins(state: State, counts: np.ndarray, noise_std: float, floor: float) 
     variance = float(np.average((middles - center) ** 2, weights=mass)) + (width**2 - whole) / 12
     # The noise hides a tail of about one deviation's share, which may lie at the far end of the range.
     variance += min(noise_std / mass.sum(), 0.05) * max(high - whole - center, center - low) ** 2
-    if "center" in state and state["spread"] < 2 * math.sqrt(variance) and not state["coarse"]:
+    if "center" in state and state["spread"] < 1.4 * math.sqrt(variance) and not state["coarse"]:
         center, variance = (center + state["center"]) / 2, (variance + state["spread"] ** 2) / 2
     if below:
         low = max(low - span, 0) if low > 0 else low - span

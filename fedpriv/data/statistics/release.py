@@ -25,6 +25,7 @@ _MOST_PAGES = 100
 _FALSE_CLASS, _FALSE_CATEGORY = 2e-4, 0.02
 """The chance that a histogram yields a value that nobody holds."""
 _NUMBERS = slice(CellKind.WHOLE, CellKind.COMMA + 1)
+_NUMBERED = slice(CANDIDATES.index("0"), CANDIDATES.index("255") + 1)
 _DATES = slice(CellKind.DATE, CellKind.MONTH_FIRST + 1)
 
 
@@ -104,9 +105,11 @@ def _read(variable: Json, state: Json, part: Part, counts: np.ndarray, noise_std
         found = found[np.argsort(-counts[found])]
         state["characters"] = (np.array(state["pages"])[found // PAGE] * PAGE + found % PAGE).tolist()
     elif topic == "words":
-        # A bucket has no spelling, and one that is kept by chance is still of use: so there is no threshold.
-        counts, _ = _tally(state, counts, noise_std, 2 * variable["most"], 0)
-        state["words"] = sorted(np.argsort(-counts, kind="stable")[: variable["most"]].tolist())
+        # Where the noise would choose most of the buckets, it is better to keep no list and hash every word.
+        counts, noise_std = _tally(state, counts, noise_std, 2 * variable["most"])
+        top = np.argsort(-counts, kind="stable")[: variable["most"]]
+        clear = np.median(counts[top]) > max(3 * noise_std, FEWEST)
+        state["words"] = sorted(top[counts[top] > FEWEST].tolist()) if clear else []
 
 
 def _kinds(state: Json, counts: np.ndarray, noise_std: float) -> None:
@@ -141,7 +144,10 @@ def _keys(variable: Json, state: Json, counts: np.ndarray, noise_std: float) -> 
     chance, public = _FALSE_CLASS if label else _FALSE_CATEGORY, len(CANDIDATES)
     thresholds = np.full(len(counts), _threshold(len(counts), chance, noise_std))
     thresholds[:public] = _threshold(public, chance, noise_std)
-    found = np.flatnonzero(counts > thresholds)
+    kept = counts > thresholds
+    if label and kept[_NUMBERED].sum() > 4:
+        kept[_NUMBERED] |= _run_of_classes(counts[_NUMBERED], kept[_NUMBERED], noise_std)
+    found = np.flatnonzero(kept)
     before = {value["slot"]: value for value in state.get("values", ())}
     state["noise_std"] = noise_std
     state["values"] = [
@@ -149,6 +155,16 @@ def _keys(variable: Json, state: Json, counts: np.ndarray, noise_std: float) -> 
         | {"slot": slot, "count": round(float(counts[slot]), 1)}
         for slot in found[np.argsort(-counts[found])][:_MOST_VALUES].tolist()
     ]
+
+
+def _run_of_classes(counts: np.ndarray, kept: np.ndarray, noise_std: float) -> np.ndarray:
+    """Classes that are numbered in a row: the gaps among those kept, and a tail that is significant as a whole."""
+    first, last = np.flatnonzero(kept)[[0, -1]]
+    evidence = np.cumsum(counts[last + 1 :] - max(noise_std, 1.0))
+    dense = last - first < 4 * kept.sum()
+    if len(evidence) and evidence.max() > max(4 * noise_std, FEWEST):
+        last += 1 + evidence.argmax()
+    return np.asarray(dense & (np.arange(len(kept)) >= first) & (np.arange(len(kept)) <= last))
 
 
 def _spell(variable: Json, state: Json, part: Part, counts: np.ndarray, noise_std: float) -> None:
@@ -170,16 +186,14 @@ def _threshold(slots: int, chance: float, noise_std: float) -> float:
     return max(-NormalDist().inv_cdf(chance / slots) * noise_std, FEWEST)
 
 
-def _tally(
-    state: Json, counts: np.ndarray, noise_std: float, most: int, least: float = 1.5
-) -> tuple[np.ndarray, float]:
-    """The counts, averaged with earlier steps'. The `most` largest above `least` deviations are carried on."""
+def _tally(state: Json, counts: np.ndarray, noise_std: float, most: int) -> tuple[np.ndarray, float]:
+    """The counts, averaged with earlier steps'. The `most` largest that stand out are carried on."""
     if earlier := state.get("tally"):
         old, new = earlier["noise_std"] ** -2, noise_std**-2
         counts, noise_std = counts * (new / (old + new)), (old + new) ** -0.5
         counts[earlier["slots"]] += np.array(earlier["counts"]) * (old / (old + new))
     slots = np.sort(np.argsort(-counts, kind="stable")[:most])
-    slots = slots[counts[slots] > max(least * noise_std, FEWEST * bool(least))]
+    slots = slots[counts[slots] > max(1.5 * noise_std, FEWEST)]
     state["tally"] = {
         "slots": slots.tolist(),
         "counts": counts[slots].round(1).tolist(),

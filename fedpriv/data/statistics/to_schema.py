@@ -10,7 +10,7 @@ from fedpriv.data.statistics import ranges
 from fedpriv.data.statistics.questions import CANDIDATES, Json, states
 from fedpriv.data.tabular.words import natural_order
 
-_SPREAD = 5.0
+_SPREAD = 8.0
 """A number is clipped this many standard deviations from its mean."""
 _FULL_SCALE_COLUMNS = 32
 _FEW_CLASSES = 20
@@ -40,6 +40,13 @@ def schema_notes(shape: Json, released: Json) -> list[str]:
             notes.append(
                 f"{unspelt:,} of the classes could not be spelt through the noise, and go by a hash."
             )
+        if variable["role"] == "label" and (shares := state.get("described", {}).get("shares")):
+            rare, units = shares["counts"][-2], released["units"]
+            if rare > max(2.5 * shares["noise_std"], 0.005 * units) and units > 0:
+                notes.append(
+                    f"Up to about {min(rare / units, 1):.0%} of the records have a class too rare to be found, and "
+                    "are left out: list the classes in a public data.schema to keep them."
+                )
     return notes
 
 
@@ -103,7 +110,7 @@ def _scale(state: Json) -> tuple[float, float]:
     center = min(max(state.get("center", (low + high) / 2), low), high)
     if state["whole"] and high - low == 1:
         return center, 0.5  # A rare flag is not blown up.
-    return center, max(state.get("spread", (high - low) / 4), max(high - center, center - low) / 8)
+    return center, max(state.get("spread", (high - low) / 4), max(high - center, center - low) / 32)
 
 
 def _rounded(value: float, spread: float) -> float:
@@ -113,7 +120,8 @@ def _rounded(value: float, spread: float) -> float:
 def _values(variable: Json, state: Json) -> tuple[list[str], Json]:
     """Those that are spelt, and the buckets of the others. The order says nothing more."""
     values = state.get("values", ())
-    spelt = sorted((value["spelling"] for value in values if "spelling" in value), key=natural_order)
+    spelt = [value["spelling"] for value in values if "spelling" in value]
+    spelt.sort(key=lambda name: (natural_order(name.lower()), name))
     kept = sorted(value["slot"] - len(CANDIDATES) for value in values if "spelling" not in value)
     return spelt, {"buckets": variable["buckets"], "kept": kept}
 
@@ -147,10 +155,6 @@ def _classes(variable: Json, state: Json) -> tuple[list[str], Json]:
             f"The private statistics found fewer than two classes in {variable['name']} that enough units share: "
             f"check the labels, {_REMEDY}."
         )
-    if len(spelt) > 4 and not hashed["kept"] and set(spelt) <= set(map(str, range(256))):
-        # Classes that are numbered in a row have no gaps: those were too rare to be seen.
-        numbered = range(int(spelt[0]), int(spelt[-1]) + 1)
-        spelt = list(map(str, numbered)) if len(numbered) < 2 * len(spelt) else spelt
     return spelt, hashed
 
 
@@ -160,8 +164,9 @@ def _examples(shape: Json, known: list[tuple[Json, Json]]) -> Json:
     for variable, state in known:
         role = variable["role"]
         if role == "words":
-            kept = state["words"] if variable["needed"] else list(range(variable["buckets"]))
-            fields["hashed_vocabulary"] = {"buckets": variable["buckets"], "kept": kept}
+            chosen = {"buckets": variable["buckets"], "kept": state.get("words")}
+            every = {"buckets": variable["most"], "kept": list(range(variable["most"]))}
+            fields["hashed_vocabulary"] = chosen if chosen["kept"] else every
         elif role == "characters":
             fields["vocabulary"] = _characters(variable, state)
         elif not variable["needed"]:
