@@ -73,6 +73,9 @@ eval:
   every: 10  # rounds; the last round is always scored
   split: test  # or validation: a share of the training data, for tuning
   validation_fraction: 0.1
+  scores: auto  # of held-out private data: private (noised, within ε) or exact; auto is private where that is usable
+  "on": server  # or clients: each scores the model on rows that it keeps out of training
+  loss_cap: null  # the most that one example's loss counts for in a private score; null suits standardised targets
 
 hydra:
   output_subdir: null

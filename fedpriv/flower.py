@@ -114,7 +114,7 @@ class _Displayed(PrivateStrategy):
 
 def _fitted(model: nn.Module, data: Any, loss: _Loss | None) -> tuple[TaskSpec, Examples]:
     task, gathered = find_task(copy.deepcopy(model).cpu(), gather([data], None), loss, None)
-    return task, Examples(gathered.train.x, gathered.train.y)
+    return task, Examples(gathered.train.x, gathered.train.y, groups=gathered.train.groups)
 
 
 @functools.cache
@@ -128,7 +128,12 @@ server_app = ServerApp()
 
 @server_app.main()
 def _serve(grid: Grid, context: Context) -> None:
-    _Displayed(Run.from_values(*settings_for(_overrides(context))), simulated=True).start(grid)
+    run = Run.from_values(*settings_for(_overrides(context)))
+    require(
+        all(plan.schedule.population <= run.plan.schedule.population for plan in run.job.plans),
+        "Flower has a node for each client that trains, and more are held out: lower data.test_fraction.",
+    )
+    _Displayed(run, simulated=True).start(grid)
 
 
 def _overrides(context: Context) -> tuple[str, ...]:

@@ -56,14 +56,29 @@ def checked_delta(key: str, delta: float | None, population: int) -> float:
 
 
 def calibrate(
-    event_for: Callable[[float], Event], target: float, delta: float, accountant: str, key: str = "privacy"
+    event_for: Callable[[float], Event],
+    target: float,
+    delta: float,
+    accountant: str,
+    key: str = "privacy",
+    order: float | None = None,
 ) -> float:
-    """A noise multiplier whose event costs at most `target`, and within about 0.1% of it."""
+    """A noise multiplier whose event costs at most `target`, and within about 0.1% of it.
+
+    With an `order`, that is its cost at this one Rényi order, to which a privacy filter holds it.
+    """
     from scipy.optimize import brentq
+
+    from fedpriv.accounting import rdp
 
     @functools.cache
     def excess(log_noise: float) -> float:
-        spent = epsilon([event_for(math.exp(log_noise))], delta, accountant)
+        events = [event_for(math.exp(log_noise))]
+        spent = (
+            epsilon(events, delta, accountant)
+            if order is None
+            else rdp.epsilon_at(order, counted(events), delta)
+        )
         return math.log(min(max(spent, 1e-30), 1e30) / target)
 
     lowest, highest = (math.log(end) for end in NOISE_RANGE)
@@ -83,6 +98,16 @@ def calibrate(
     while excess(found) > 0:
         found += 1e-4
     return math.exp(found)
+
+
+def gaussian_order(target: float, delta: float) -> float:
+    """The whole Rényi order at which the most Gaussian noise fits in a budget. Skellam's bound needs a whole one."""
+    from fedpriv.accounting.rdp import ORDERS
+
+    def room(order: float) -> float:
+        return (target - math.log1p(-1 / order) + math.log(delta * order) / (order - 1)) / order
+
+    return max((float(order) for order in ORDERS if order % 1 == 0), key=room)
 
 
 def affordable(first: Callable[[int], Event], cap: float, delta: float, accountant: str, most: int) -> int:

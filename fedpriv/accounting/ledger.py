@@ -50,6 +50,7 @@ CREATE TABLE checkpoint (part INTEGER PRIMARY KEY, body BLOB NOT NULL, crc INTEG
 class Ledger:
     """Every ε that fedpriv reports is derived from one of these. Charges are never changed or removed."""
 
+    run: dict[str, Any]
     format: int
     phases: list[str]
     main: int
@@ -127,11 +128,26 @@ class Ledger:
                 plain: dict[str, Any] = {} if index == self.main else {"filter_order": None}
                 with self._reading():
                     alone = self._balances(
-                        [dataclasses.replace(b.account, **plain) for b in alone.values()], index
+                        [dataclasses.replace(b.account, **plain) for b in alone.values()],
+                        range(index, index + 1),
                     )
             guarantees = [guarantee.to_json() for guarantee in guarantees_of(alone.values())]
             found.append({"name": name, "rounds": self.progress[index], "guarantees": guarantees})
         return found
+
+    def guarantees_until(self, phase: int) -> list[Guarantee]:
+        """Of the phases before this one, whose noise was fixed beforehand or held to their share."""
+        accounts = [dataclasses.replace(b.account, filter_order=None) for b in self.balances.values()]
+        with self._reading():
+            return guarantees_of(self._balances(accounts, range(phase)).values())
+
+    def amend(self, run: Mapping[str, Any]) -> None:
+        """Replace the run's own description, as when a phase is planned from an earlier one's release."""
+        with self._transaction():
+            header = json.loads(self._db.execute("SELECT body FROM header").fetchone()[0])
+            body = json.dumps({**header, "run": run})
+            self._db.execute("UPDATE header SET body=?, crc=?", (body, _crc(body)))
+        self.run = json.loads(body)["run"]
 
     def after(self, charges: Sequence[Charge]) -> list[Balance]:
         """The balances that these charges would leave."""
@@ -242,7 +258,7 @@ class Ledger:
             raise ValueError("its header fails its checksum")
         header = json.loads(body)
         self.population: int = header["population"]
-        self.run: dict[str, Any] = header["run"]
+        self.run = header["run"]
         accounts = [
             Account(**{**terms, "observers": tuple(terms["observers"])}) for terms in header["accounts"]
         ]
@@ -265,14 +281,14 @@ class Ledger:
         self.balances = self._balances(accounts)
         self._db.execute("COMMIT")
 
-    def _balances(self, accounts: Sequence[Account], phase: int | None = None) -> dict[str, Balance]:
-        """From the charges of one phase, or of all."""
+    def _balances(self, accounts: Sequence[Account], phases: range | None = None) -> dict[str, Balance]:
+        """From the charges of some phases, or of all."""
         balances = {account.name: Balance(account, self.population) for account in accounts}
         rows = self._db.execute("SELECT round, account, event, clients, crc FROM charges ORDER BY rowid")
         for number, account, event, clients, crc in rows:
             if _crc(number, account, event, clients) != crc:
                 raise ValueError(f"a charge of round {number} fails its checksum")
-            if phase is None or self._span(phase)[0] <= number <= self._span(phase)[1]:
+            if phases is None or self._span(phases.start)[0] <= number < self._span(phases.stop)[0]:
                 payers = None if clients is None else np.frombuffer(clients, "<i8")
                 balances[account].add(Charge(account, events.from_json(event), payers))
         return balances

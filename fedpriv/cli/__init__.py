@@ -10,6 +10,7 @@ from fedpriv.core.version import __version__
 COMMANDS = {
     "simulate": "train privately on simulated clients",
     "compare": "sweep settings over several seeds, with statistics and a report",
+    "stats": "describe your data privately, and get a schema for it",
     "account": "find ε for some noise, or the noise for some ε, without training",
     "ledger": "replay a run's ledger and print its guarantees",
     "report": "rebuild the HTML report of a run or a comparison",

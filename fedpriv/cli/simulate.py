@@ -41,12 +41,12 @@ def simulate(overrides: Sequence[str]) -> int:
 
     from fedpriv.console.display import Display
     from fedpriv.report.tensorboard import logged, require_tensorboard
-    from fedpriv.runs.run import Run
+    from fedpriv.runs.staged import plan_run
     from fedpriv.runtimes import RUNTIMES
 
     require_tensorboard(values)
     runtime = RUNTIMES.build(values["runtime"])
-    run = Run.from_values(values, destination)
+    run = plan_run(values, destination)
     with Display(run) as display, run, logged(run, display) as watcher:
         display.plan()
         runtime.execute(run, watcher)

@@ -121,7 +121,7 @@ class Display:
     def _news(self) -> Rows:
         """What has not been said yet of the data and the model. There is no model until the schema is known."""
         run, model = self._run, []
-        if run.workload is not None:
+        if run.has_model:
             weights = Layout.of(run.workload.model).dimension
             model = [f"{type(run.workload.model).__name__}, {weights:,} trainable weights"]
         said, self._said = self._said, {*self._said, *run.facts.notes, *model}

@@ -149,6 +149,10 @@ class FederatedData:
     """JSON that turns new rows into this task's inputs, where the source has any preprocessing."""
     private_held_out: bool = False
     """Whether `held_out` was taken from the private data. Each of its examples then has an owner."""
+    held_out_units: int = 0
+    """The clients who hold those examples. Some may hold none."""
+    held_out_shared: bool = False
+    """Whether they are the clients that train. If not, their numbers begin at the population."""
     artificial: bool = False
     """Whether the clients were made by a partition, and so are not people."""
     group_name: str | None = None

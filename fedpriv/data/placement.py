@@ -118,6 +118,8 @@ class Placement:
             (*caveats, *self.caveats),
             schema,
             private_held_out=self.held_out_units > 0,
+            held_out_units=self.held_out_units,
+            held_out_shared=self.held_out_shared,
             artificial=self.users is None,
             group_name=group_name,
             user_ids=self.user_ids,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedpriv.algorithms.dpsgd import unit_count
 from fedpriv.config.compose import compose, key_of
 from fedpriv.core.components import parse
 from fedpriv.core.errors import require
@@ -40,9 +41,14 @@ def demo(overrides: Sequence[str], timeouts: Timeouts) -> None:
     require(
         count <= MOST_DEVICES, f"client={count} would start a process for each: use at most {MOST_DEVICES}."
     )
-    workload, names = load_workload(settings), [f"device-{number}" for number in range(count)]
+    require(
+        settings.values["data"].get("infer") != "private",
+        "The demo hands its devices encoded examples, so it infers the schema exactly: leave out data.infer.",
+    )
+    undivided = settings.changed({"local_hold_out": None})  # each device holds out its own rows
+    workload, names = load_workload(undivided), [f"device-{number}" for number in range(count)]
     clients = workload.data.clients
-    run = planning.run_on_devices(settings, workload, destination, names, clients.examples / count)
+    run = planning.run_on_devices(settings, workload, destination, names, unit_count(clients) / count)
     # One person owns these devices and the server, so the policy accepts this run, and the run's budget binds.
     unit = run.plan.accounts[0].unit if run.plan.accounts else "user"
     limits = {"epsilon": None, "min_cohort": 1, "max_dropout": 0.99, "min_collusion": 0.0}

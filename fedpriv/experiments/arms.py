@@ -37,12 +37,22 @@ class Arm:
 
 def prepared(arms: Sequence[Arm]) -> list[Arm]:
     """The default δ falls as the protected units grow in number, so the smallest is given to all."""
-    planned = [_planned(arm) for arm in arms]
+    planned = [_planned(dataclasses.replace(arm, values=exact_unless_asked(arm.values))) for arm in arms]
     shared = min((delta for arm in planned for delta in arm.deltas.values()), default=None)
     for index, arm in enumerate(planned):
         settled = dataclasses.replace(arm, values=changed(arm.values, dict.fromkeys(arm.deltas, shared)))
         planned[index] = settled if set(arm.deltas.values()) <= {shared} else _planned(settled)
     return planned
+
+
+def exact_unless_asked(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Seeded experiments are not for release, so `auto` spends nothing on their schemas and scores."""
+    keys = [
+        key
+        for key in ("data.infer", "eval.scores")
+        if has_key(values, key) and value_at(values, key) == "auto"
+    ]
+    return changed(values, dict.fromkeys(keys, "exact"))
 
 
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,9 +96,13 @@ def _place(values: Any, key: str) -> tuple[Any, str]:
 def _planned(arm: Arm) -> Arm:
     if arm.refused:
         return arm
+    private = arm.values["data"].get("infer") == "private"
     try:
         require_tensorboard(arm.values)
-        run = Run.from_values({**arm.values, "seed": 0}, Destination(Path()))
+        run = Run.from_values(
+            changed(arm.values, {"seed": 0, **({"data.infer": "exact"} if private else {})}),
+            Destination(Path()),
+        )
         scores = tuple(run.workload.score(run.plan.layout.read(run.workload.model)))
     except InputError as error:
         return dataclasses.replace(arm, refused=str(error))
@@ -102,6 +116,7 @@ def _planned(arm: Arm) -> Arm:
 def _decisive(run: Run, arm: Arm) -> dict[str, Any]:
     """The planned settings, less those that cannot change a result."""
     values = copy.deepcopy(run.plan.settings.values)
+    values["data"] = arm.values["data"]
     if not any(key.startswith("runtime") for key in arm.labels):
         del values["runtime"]
     if not run.plan.accounts:

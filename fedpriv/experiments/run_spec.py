@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.core.errors import FedprivError, InputError
-from fedpriv.experiments.arms import changed, value_at
+from fedpriv.experiments.arms import changed, exact_unless_asked, value_at
 from fedpriv.experiments.results import finished_summary
 from fedpriv.planning.settings import Settings
 from fedpriv.report import write_run_report
 from fedpriv.report.tensorboard import logged
 from fedpriv.runs.folder import REPORT, Destination, RunFolder
 from fedpriv.runs.run import Run
+from fedpriv.runs.staged import plan_run
 from fedpriv.runs.workload import with_public_seed
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
@@ -63,12 +64,15 @@ def perform(spec: RunSpec) -> Problem | None:
 
 
 def _planned(spec: RunSpec) -> Run:
-    run = Run.from_values(spec.values, Destination(spec.folder))
+    values = exact_unless_asked(spec.values)
+    run = plan_run(values, Destination(spec.folder))
     if not spec.scales:
         return run
     usual = run.plan.settings.values
     scaled = {key: float(f"{value_at(usual, key) * factor:.3g}") for key, factor in spec.scales.items()}
-    return Run(with_public_seed(Settings(changed(spec.values, scaled))), run.workload, run.destination)
+    if not run.has_model:
+        return plan_run(changed(values, scaled), run.destination)
+    return Run(with_public_seed(Settings(changed(values, scaled))), run.workload, run.destination)
 
 
 def _train(run: Run) -> None:

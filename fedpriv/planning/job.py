@@ -3,12 +3,14 @@
 The phase that trains has the run's own settings. Any other asks every client, with a fixed clip and fresh noise,
 under the same trust model. It gets its `budget_share` of 1/z², where z is the multiplier of the one Gaussian release
 that would spend the whole budget. Training is calibrated last, so that all the phases' events compose to the budget.
+
+A phase on units that take part in no other composes in parallel: it has the whole budget, in an account of its own.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -40,6 +42,11 @@ if TYPE_CHECKING:
     from fedpriv.runs.workload import Workload
 
 MOST_PHASES = 16
+MOST_ASKED = 20_000
+"""The clients that a phase other than training asks in a round. More would take time and add nothing."""
+_POOL = "held_out"
+_MOST_RECORDS = 2.0**16
+"""A client's sum over more records than this is scaled down to fit in secure aggregation's integers."""
 
 
 @dataclass(frozen=True)
@@ -55,30 +62,45 @@ class PhaseSettings:
     """Of the `privacy` group. The planner fills it in."""
     dpsgd_noise_multiplier: NoiseMultiplier | None = None
     """Of record-level noise beneath user-level DP."""
-
-    @cached_property
-    def spec(self) -> QuerySpec:
-        return QUERIES.build(self.query)
+    held_out: bool = False
+    """Whether it reads the held-out examples, and not those that train."""
+    population: Count | None = None
+    """Set where its units take part in no other phase: the number of clients that hold them."""
 
 
 @dataclass(frozen=True)
 class Job:
     phases: tuple[PhaseSettings, ...]
+    specs: tuple[QuerySpec, ...]
     plans: tuple[Plan, ...]
     main: int
-    """The position of the phase that trains."""
+    """The position of the phase that trains, or else of the last."""
+    inputs: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    """By phase: the fields of its query that follow from earlier releases."""
 
     @property
     def plan(self) -> Plan:
         """Of the main phase. Its settings are the run's, and planning them again changes nothing."""
         return self.plans[self.main]
 
-    @property
+    @cached_property
     def accounts(self) -> tuple[Account, ...]:
-        return self.plan.accounts
+        """The first is the headline."""
+        caps = {
+            a.unit: a.cap for a in sorted(self.plan.accounts, key=lambda a: -(a.cap or 0))
+        }  # the strictest tier's
+        pools = [
+            dataclasses.replace(
+                a, name=f"{a.unit}@{_POOL}", cap=caps[a.unit], public_participations=None, pool=_POOL
+            )
+            for phase, plan in zip(self.phases, self.plans, strict=True)
+            if phase.population
+            for a in plan.accounts
+        ]
+        return (*self.plan.accounts, *pools)
 
     def query(self, index: int, workload: "Workload") -> Query:
-        plan, spec = self.plans[index], self.phases[index].spec
+        plan, spec = self.plans[index], self.specs[index]
         query = spec.build(query_context(plan, workload))
         if plan.dpsgd is None or spec.runs_dpsgd:
             return query
@@ -88,7 +110,7 @@ class Job:
 
     def phase(self, index: int, query: Query) -> Phase:
         plan, settings = self.plans[index], self.plans[index].settings
-        later = [other for other in self.plans[index + 1 :] if other is not self.plan]
+        later = [at for at in range(index + 1, len(self.plans)) if at != self.main]
         assert settings.top.public_seed is not None
         return Phase(
             index=index,
@@ -100,19 +122,31 @@ class Job:
             summation=plan.summation,
             public_seed=settings.top.public_seed,
             client_events=plan.client_events,
-            charges=functools.partial(self._charges, plan),
-            reserved=self._to_everyone([cost for other in later for cost in _costs(other).items()]),
+            charges=functools.partial(self._charges, index),
+            reserved=[
+                charge for at in later for charge in self._to_everyone(at, _costs(self.plans[at]).items())
+            ],
             influence=plan.influence,
             secret_sample=plan.secret_sample is not None,
             participation_cap=plan.participation_cap,
-            keeps_client_state=self.phases[index].spec.keeps_client_state,
+            keeps_client_state=self.specs[index].keeps_client_state,
             example_clip_norm=settings.clip.norm if settings.privacy.unit == "record" else None,
             dropout=settings.faults.dropout,
         )
 
     def forecast(self) -> list[Guarantee]:
         """The most that the whole job can spend."""
-        return statement.forecast(self.plan)
+        found = statement.forecast(self.plan)
+        apart = [
+            g
+            for phase, plan in zip(self.phases, self.plans, strict=True)
+            if phase.population
+            for g in statement.forecast(plan)
+        ]
+        return [
+            dataclasses.replace(g, epsilon=max(h.epsilon for h in (g, *apart) if h.unit == g.unit))
+            for g in found
+        ]
 
     def statement(self, facts: DataFacts) -> statement.Statement:
         lines = map(statement.phase_line, self.plans) if len(self.plans) > 1 else ()
@@ -131,16 +165,26 @@ class Job:
             "max_participations": plan.participation_cap,
         }
 
-    def _charges(self, plan: Plan, cohort: np.ndarray, server_event: Event | None) -> list[Charge]:
-        charges = plan.charges(cohort, server_event)
-        return charges if plan is self.plan else self._to_everyone([(c.account, c.event) for c in charges])
+    def _charges(self, index: int, cohort: np.ndarray, server_event: Event | None) -> list[Charge]:
+        charges = self.plans[index].charges(cohort, server_event)
+        return (
+            charges
+            if index == self.main
+            else self._to_everyone(index, [(c.account, c.event) for c in charges])
+        )
 
-    def _to_everyone(self, costs: Sequence[tuple[str, Event]]) -> list[Charge]:
-        """A phase other than training asks every client, so every client pays, in whichever tier."""
-        return [Charge(a.name, event, None) for unit, event in costs for a in self.accounts if a.unit == unit]
+    def _to_everyone(self, index: int, costs: Iterable[tuple[str, Event]]) -> list[Charge]:
+        """For a phase other than the main one, every client of its pool pays, in whichever tier."""
+        pool = _POOL if self.phases[index].population else None
+        return [
+            Charge(a.name, event, None)
+            for unit, event in costs
+            for a in self.accounts
+            if (a.unit, a.pool) == (unit, pool)
+        ]
 
 
-def _scale(plan: Plan) -> tuple[float, float]:
+def noise_scale(plan: Plan) -> tuple[float, float]:
     """The denominator of a one-step estimate, and the std of the noise in its sum."""
     cohort, dpsgd = plan.schedule.expected_cohort, plan.dpsgd
     noise_std = plan.trust_model.sum_noise_std(cohort) * (plan.settings.clip.norm or 0.0)
@@ -152,50 +196,82 @@ def _scale(plan: Plan) -> tuple[float, float]:
 
 def query_context(plan: Plan, workload: "Workload") -> QueryContext:
     w, settings = workload, plan.settings
-    parts = (settings.train, settings.server, plan.dpsgd, plan.schedule.rounds, *_scale(plan))
+    parts = (settings.train, settings.server, plan.dpsgd, plan.schedule.rounds, *noise_scale(plan))
     return QueryContext(w.data.task, w.model, w.loss, w.example, w.device, *parts)
 
 
-def make_job(settings: Settings, model: Layout, task: TaskSpec, population: int, examples: int) -> Job:
-    """`examples` is the count over all clients."""
-    phases, main = _listed(settings)
-    trained = phases[main].spec.layout(model, task)
-    plans: dict[int, Plan] = {}
+def make_job(
+    settings: Settings,
+    model: Layout,
+    task: TaskSpec,
+    population: int,
+    examples: int,
+    inputs: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Job:
+    """`examples` counts the records, or the groups of them, of all clients."""
+    phases, specs, main = _listed(settings, inputs or {})
+    layouts, plans = [spec.layout(model, task) for spec in specs], dict[int, Plan]()
     if len(phases) > 1:
         whole = sized(settings, population, examples)
-        budgets = _whole_budgets(whole, trained, examples, sum(phase.budget_share or 0 for phase in phases))
+        shares = sum(phase.budget_share or 0 for phase in phases)
+        budgets = _whole_budgets(whole, layouts[main], examples, shares)
         for index, phase in enumerate(phases):
             if index != main:
-                layout, own = phase.spec.layout(model, task), _side_settings(whole, phase, budgets)
-                plans[index] = plan = make_plan(own, layout, population, examples, name=phase.name)
+                clients = phase.population or population
+                own = _side_settings(whole, phase, clients).changed(_share_of(whole, phase, budgets))
+                plans[index] = plan = make_plan(own, layouts[index], clients, clients, name=phase.name)
                 found = plan.settings.privacy.noise_multiplier, plan.settings.dpsgd.noise_multiplier
                 phases[index] = dataclasses.replace(
                     phase, noise_multiplier=found[0], dpsgd_noise_multiplier=found[1]
                 )
-        settings = settings.changed({"phases": [dataclasses.asdict(phase) for phase in phases]})
-    others = tuple(pair for plan in plans.values() for pair in _costs(plan).items())
-    plans[main] = make_plan(settings, trained, population, examples, name=phases[main].name, others=others)
-    for index, phase in enumerate(phases):
-        requirements.satisfy(plans[index], phase.spec.needs())
-    return Job(tuple(phases), tuple(plans[index] for index in range(len(phases))), main)
+        kept: dict[str, Any] = {"phases": [dataclasses.asdict(phase) for phase in phases]}
+        if not specs[main].trains:
+            settings, kept["filter_order"] = (
+                _side_settings(whole, phases[main], population),
+                whole.values.get("filter_order"),
+            )
+        settings = settings.changed(kept)
+    others = tuple(
+        pair for index, plan in plans.items() if not phases[index].population for pair in _costs(plan).items()
+    )
+    plans[main] = make_plan(
+        settings, layouts[main], population, examples, name=phases[main].name, others=others
+    )
+    for index, spec in enumerate(specs):
+        requirements.satisfy(plans[index], spec.needs())
+    return Job(
+        tuple(phases), tuple(specs), tuple(plans[index] for index in range(len(phases))), main, inputs or {}
+    )
 
 
-def _listed(settings: Settings) -> tuple[list[PhaseSettings], int]:
+def _listed(
+    settings: Settings, inputs: Mapping[str, Mapping[str, Any]]
+) -> tuple[list[PhaseSettings], list[QuerySpec], int]:
     entries = settings.values.get("phases") or [{"name": TRAINING, "query": {"name": TRAINING}}]
     require(len(entries) <= MOST_PHASES, f"A job has at most {MOST_PHASES} phases.")
     phases = [parse(PhaseSettings, entry, "phases") for entry in entries]
-    trains = [phase.spec.trains for phase in phases]
-    require(sum(trains) == 1, "A job needs exactly one phase that trains.")
+    specs = [QUERIES.build({**inputs.get(phase.name, {}), **phase.query}) for phase in phases]
+    trains = [spec.trains for spec in specs]
+    require(
+        sum(trains) == 1 or (len(phases) > 1 and not any(trains)),
+        "A job needs exactly one phase that trains.",
+    )
+    main = trains.index(True) if any(trains) else len(phases) - 1
     # Streams go by a phase's name, and noise that two phases shared would cancel.
     require(
         len({phase.name for phase in phases} - {"round"}) == len(phases),
         "Each phase needs a name of its own.",
     )
-    shares = [phase.budget_share or math.inf for phase in phases if not phase.spec.trains]
+    apart = [phase for phase in phases if phase.population]
+    require(
+        len(apart) <= all(p.held_out for p in apart),
+        "Only one phase, on held-out data, can have units of its own.",
+    )
+    shares = [p.budget_share or math.inf for at, p in enumerate(phases) if at != main and not p.population]
     require(
         sum(shares) < 1, "Each phase but training needs a budget_share, and they must add up to less than 1."
     )
-    return phases, trains.index(True)
+    return phases, specs, main
 
 
 def _costs(plan: Plan) -> dict[str, Event]:
@@ -203,32 +279,41 @@ def _costs(plan: Plan) -> dict[str, Event]:
     return {a.unit: plan.first(a.name, plan.most_charged(a.name)) for a in plan.accounts}
 
 
-def _whole_budgets(
-    settings: Settings, layout: Layout, examples: int, shares: float
-) -> dict[str, tuple[float, float]]:
-    """For `privacy` and `dpsgd`: an ε, and the share of the job that it stands for.
-
-    That is the budget, or with no budget what training's given noise will spend.
-    """
+def _whole_budgets(settings: Settings, layout: Layout, examples: int, shares: float) -> dict[str, float]:
+    """The job's ε, for `privacy` and `dpsgd`. Where training's noise is given, that is what leaves it its share."""
     found = {}
     for budget, unit in ((settings.user_budget, "user"), (settings.record_budget, "record")):
-        if budget is not None and budget.epsilon is not None:
-            found[budget.key] = min([budget.epsilon, *settings.tiers.epsilons]), 1.0
-        elif budget is not None:
-            spent = statement.forecast(make_plan(settings, layout, settings.top.client or 1, examples))
-            found[budget.key] = next(g.epsilon for g in spent if g.unit == unit), 1 - shares
+        if budget is not None:
+            found[budget.key] = min([budget.epsilon or math.inf, *settings.tiers.epsilons])
+            if budget.noise_multiplier is not None:
+                alone = make_plan(
+                    settings.changed({"filter_order": None}), layout, settings.top.client or 1, examples
+                )
+                spent = min(g.epsilon for g in statement.forecast(alone) if g.unit == unit)
+                found[budget.key] = min(
+                    found[budget.key], _portion(settings, budget.key, spent, 1 / (1 - shares))
+                )
     return found
 
 
-def _side_settings(
-    whole: Settings, phase: PhaseSettings, budgets: Mapping[str, tuple[float, float]]
-) -> Settings:
-    """The settings of a phase other than training."""
+def _portion(settings: Settings, key: str, epsilon: float, share: float) -> float:
+    """The ε of this share of 1/z²; under pure DP, of ε itself."""
+    delta, method = getattr(settings, key).delta, settings.accountant
+    if method == "pure" or share == 1:
+        return epsilon * share
+    noise = accountant.calibrate(Gaussian, epsilon, delta, method, key) / math.sqrt(share)
+    return accountant.epsilon([Gaussian(noise)], delta, method)
+
+
+def _side_settings(whole: Settings, phase: PhaseSettings, clients: int) -> Settings:
+    """The settings of a phase other than training, with the whole budget."""
     fresh = Capability.INDEPENDENT_NOISE in whole.noise.provides
     changes: dict[str, Any] = {
         "phases": None,
+        "filter_order": None,
         "rounds": phase.rounds,
-        "cohort": whole.top.client,
+        "client": clients,
+        "cohort": min(clients, MOST_ASKED) if phase.rounds == 1 else clients,
         "weight_cap": None,
         "sampler": {"name": whole.name("sampler")},
         "clip": {"name": "fixed", "norm": phase.clip_norm},
@@ -237,26 +322,31 @@ def _side_settings(
         "spending": {"name": "even"},
         "tiers": {},
         "hidden_state": {},
+        "secagg.bits": None,
         "privacy.max_participations": None,
-        "privacy.noise_multiplier": phase.noise_multiplier,
-        "dpsgd.noise_multiplier": phase.dpsgd_noise_multiplier,
         "dpsgd.clip_norm": phase.clip_norm,
     }
+    if whole.tiers.epsilons:
+        changes["privacy.epsilon"] = min(whole.tiers.epsilons)
     if whole.record_budget:
         assert whole.dpsgd.expected_batch and whole.dpsgd.sample_rate
         typical = whole.dpsgd.expected_batch / whole.dpsgd.sample_rate
-        changes |= {"dpsgd.sample_rate": 1.0, "dpsgd.steps": 1, "dpsgd.expected_batch": typical}
-    for key, (epsilon, of_whole) in budgets.items():
-        share, delta, method = (
-            (phase.budget_share or 0) / of_whole,
-            getattr(whole, key).delta,
-            whole.accountant,
-        )
-        if changes[f"{key}.noise_multiplier"] is not None:
-            changes[f"{key}.epsilon"] = None
-        elif method == "pure":
-            changes[f"{key}.epsilon"] = epsilon * share
-        else:
-            noise = accountant.calibrate(Gaussian, epsilon, delta, method, key) / math.sqrt(share)
-            changes[f"{key}.epsilon"] = accountant.epsilon([Gaussian(noise)], delta, method)
+        changes |= {
+            "dpsgd.sample_rate": 1.0,
+            "dpsgd.steps": 1,
+            "dpsgd.expected_batch": typical,
+            "dpsgd.client_size": 1.0,
+        }
+        changes["secagg.max_norm"] = phase.clip_norm * max(_MOST_RECORDS / typical, whole.secagg.max_norm)
     return whole.changed(changes)
+
+
+def _share_of(whole: Settings, phase: PhaseSettings, budgets: Mapping[str, float]) -> dict[str, Any]:
+    """A phase's own noise if that is settled, or else its own budget."""
+    noise = {"privacy": phase.noise_multiplier, "dpsgd": phase.dpsgd_noise_multiplier}
+    changes: dict[str, Any] = {f"{key}.noise_multiplier": value for key, value in noise.items()}
+    for key, epsilon in budgets.items():
+        changes[f"{key}.epsilon"] = (
+            None if noise[key] else _portion(whole, key, epsilon, phase.budget_share or 1)
+        )
+    return changes

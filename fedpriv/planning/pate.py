@@ -31,6 +31,7 @@ from fedpriv.planning.plan import Plan
 from fedpriv.planning.planner import LOCAL_LR
 from fedpriv.planning.settings import Settings
 from fedpriv.planning.statement import Statement
+from fedpriv.queries.base import QuerySpec
 
 _NOISE_SHARE = 0.05
 """By default, as many answers are given as keep their noise at this share of the teachers,"""
@@ -178,7 +179,7 @@ def make_job(settings: Settings, population: int, classes: int, public: int) -> 
         f"more than privacy.epsilon={cap}: raise either, ask for fewer, or set privacy.epsilon=null for no cap.",
     )
     _ = plan.summation  # building it runs its own checks
-    return PateJob((PhaseSettings(PHASE, {"name": TRAINING}),), (plan,), 0)
+    return PateJob((PhaseSettings(PHASE, {"name": TRAINING}),), (QuerySpec(),), (plan,), 0)
 
 
 def _ballot(queries: int, classes: int) -> Layout:

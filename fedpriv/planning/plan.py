@@ -135,7 +135,9 @@ class Plan:
         if record := settings.record_budget:
             most = self.most_charged("record") if self.secret_sample else None
             terms = ("record", ("server", "others"), "add_remove", self.delta(record), method)
-            accounts.append(Account("record", *terms, record.epsilon, most))
+            accounts.append(
+                Account("record", *terms, record.epsilon, most, None if user else self._filter_order)
+            )
         return tuple(accounts)
 
     def delta(self, budget: Budget) -> float:
@@ -230,9 +232,9 @@ class Plan:
 
     @property
     def _filter_order(self) -> float | None:
-        """The order that would be best for even spending. It depends on the settings alone."""
-        if not self.settings.spending.filtered:
-            return None
+        """Where events depend on earlier releases: the one that the job fixed, or the best for even spending."""
+        if (fixed := self.settings.values.get("filter_order")) or not self.settings.spending.filtered:
+            return fixed
         from fedpriv.accounting import rdp  # slow to load, and Ray's workers never need it
 
         return rdp.best_order(

@@ -143,7 +143,10 @@ def _noise_for(plan: Plan, account: str, budget: Budget, epsilon: float) -> floa
             account, _count(plan, account)
         )
 
-    return accountant.calibrate(whole_run, epsilon, plan.delta(budget), plan.settings.accountant, budget.key)
+    order = plan.settings.values.get("filter_order") if budget is plan.settings.privacy else None
+    return accountant.calibrate(
+        whole_run, epsilon, plan.delta(budget), plan.settings.accountant, budget.key, order
+    )
 
 
 def _tier_noise(plan: Plan) -> dict[str, Any]:

@@ -32,6 +32,8 @@ SHARED = (
     *("codec", "clip", "noise", "secagg", "train", "server", "spending", "tiers", "weight_cap"),
 )
 """The settings that the server and its clients must agree on. A device takes these, and no others, from a server."""
+SHARED_IF_SET = ("phases", "local_hold_out")
+"""Likewise. They are no config keys: a run works them out."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,9 @@ class Evaluation:
     every: Count
     split: Literal["test", "validation"]
     validation_fraction: Fraction
+    scores: Literal["auto", "private", "exact"] = "auto"
+    on: Literal["server", "clients"] = "server"
+    loss_cap: Positive | None = None
 
 
 class Settings:

@@ -7,5 +7,12 @@ from fedpriv.core.components import Registry
 if TYPE_CHECKING:
     from fedpriv.queries.base import QuerySpec
 
-QUERIES: "Registry[QuerySpec]" = Registry("query", {"training": "fedpriv.queries.model_update:Training"})
+QUERIES: "Registry[QuerySpec]" = Registry(
+    "query",
+    {
+        "training": "fedpriv.queries.model_update:Training",
+        "statistics": "fedpriv.queries.statistics:Statistics",
+        "evaluation": "fedpriv.queries.evaluation:Evaluation",
+    },
+)
 """A device answers these and no others."""

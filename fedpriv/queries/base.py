@@ -50,6 +50,8 @@ class QuerySpec(Component):
     runs_dpsgd: ClassVar[bool] = False
     """Whether it adds record-level noise itself. Any other query is then computed record by record."""
     keeps_client_state: ClassVar[bool] = False
+    reads_records: ClassVar[bool] = False
+    """Whether its blocks hold raw records, and not encoded examples."""
 
     def needs(self) -> Iterable[Need]:
         if self.keeps_client_state:

@@ -39,6 +39,7 @@ class Statistics(QuerySpec):
     """The metric `released` of the step before."""
     describe: bool = False
     """Whether to ask what `findings` needs, too."""
+    reads_records = True
 
     @property
     def parts(self) -> list[Part]:

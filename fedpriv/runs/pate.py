@@ -33,6 +33,11 @@ class PateRun(Run):
         pate.check(settings)
         split = PublicSplit.of(settings)
         require(split.fraction > 0, "PATE's teachers vote on public data: set public.fraction above 0.")
+        private = (
+            "private" in (settings.eval.scores, settings.values["data"].get("infer"))
+            or settings.eval.on != "server"
+        )
+        require(not private, "PATE infers and scores exactly: leave out data.infer, eval.scores and eval.on.")
         require(not split.epochs, "PATE does not use the public labels: remove public.epochs.")
 
     def step(self, transport: Transport) -> dict[str, Any] | None:
@@ -54,9 +59,9 @@ class PateRun(Run):
         )
 
     def _query(self, index: int) -> Query:
-        return Vote(query_context(self.plan, self.workload), self._inputs)
+        return Vote(query_context(self.plan, self.workload), self._queries)
 
-    def _clients(self) -> Clients:
+    def _clients(self, index: int) -> Clients:
         users, teachers = self.workload.data.clients, self.plan.options.teachers
         stream = self._secret.child(pate.PHASE).child("assignment")
         return users if teachers is None else PooledTeachers.draw(users, teachers, stream)
@@ -65,14 +70,14 @@ class PateRun(Run):
         return {}
 
     def _identity(self) -> dict[str, Any]:
-        return {**super()._identity(), "public data": hashlib.sha256(self._inputs.tobytes()).hexdigest()}
+        return {**super()._identity(), "public data": hashlib.sha256(self._queries.tobytes()).hexdigest()}
 
     @property
     def _public(self) -> PublicStream:
         return self.plan.public.child(pate.PHASE)
 
     @cached_property
-    def _inputs(self) -> np.ndarray:
+    def _queries(self) -> np.ndarray:
         assert self.workload.public is not None
         x = self.workload.public.x
         return x[self._public.child("queries").generator().permutation(len(x))[: self.plan.gnmax.queries]]
@@ -80,7 +85,7 @@ class PateRun(Run):
     def _train_student(self, vote: dict[str, Any]) -> None:
         """It sees public inputs and committed answers, and nothing else."""
         load, options, answers = self.workload, self.plan.options, self.checkpoint.server
-        examples = Examples(self._inputs[answers["answered"].numpy()], answers["labels"].numpy())
+        examples = Examples(self._queries[answers["answered"].numpy()], answers["labels"].numpy())
         fraction, batch_size = (
             PublicSplit.of(self.plan.settings).fraction,
             self.plan.settings.train.batch_size,

@@ -1,18 +1,19 @@
 """One run from start to finish: its folder, its ledger and its phases, new or resumed."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
-from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
 from torch import Tensor
 
 from fedpriv.accounting.ledger import Ledger
+from fedpriv.algorithms.dpsgd import unit_count
 from fedpriv.core.errors import FedprivError, require
 from fedpriv.core.randomness import SecretStream
 from fedpriv.core.vectors import Layout
-from fedpriv.data.base import Clients
+from fedpriv.data.base import ArrayClients, Clients
 from fedpriv.data.facts import DataFacts
 from fedpriv.federation.checkpoint import Checkpoint
 from fedpriv.federation.client import ClientJob
@@ -24,10 +25,10 @@ from fedpriv.planning import hidden_state
 from fedpriv.planning.job import Job, make_job
 from fedpriv.planning.settings import Settings
 from fedpriv.runs import folder as files
-from fedpriv.runs import outputs
+from fedpriv.runs import outputs, scoring
 from fedpriv.runs.folder import Destination, RunFolder
 from fedpriv.runs.public_gradients import PublicGradients
-from fedpriv.runs.workload import Workload, load_workload, with_public_seed
+from fedpriv.runs.workload import Workload, load_workload, with_public_seed, with_tiers
 
 
 class Run:
@@ -36,14 +37,12 @@ class Run:
     run ended.
     """
 
+    has_model = True
+    """False while `workload` only stands in for one that is still to follow from private statistics."""
+
     def __init__(self, settings: Settings, workload: Workload, destination: Destination) -> None:
-        self.workload, self.destination, self.folder = workload, destination, RunFolder(destination.path)
-        self.facts = DataFacts.of(workload.data)
-        self.job = self._make_job(settings.filled({"train.lr": getattr(workload.model, "local_lr", None)}))
-        self.plan = self.job.plan
-        """Of the phase that trains."""
-        hidden_state.check(self.plan, workload)
-        self._public_gradients = PublicGradients(self.plan, workload)
+        self.destination, self.folder = destination, RunFolder(destination.path)
+        self._load(with_tiers(settings, workload.data), workload)
         self.summary: dict[str, Any] = {}
         # Drawn anew by each process and never stored. A round that was not committed was never seen, so
         # running it again with other noise is its first release.
@@ -53,8 +52,12 @@ class Run:
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any], destination: Destination) -> Self:
-        """With the data and the model that composed settings name."""
+        """With the data and the model that composed settings name, and no private statistics: see `plan_run`."""
         cls.check(values, destination)
+        require(
+            values["data"].get("infer") != "private",
+            "data.infer=private needs `fedpriv simulate`, `compare` or `deploy run`: leave it out here.",
+        )
         settings = with_public_seed(Settings(values))
         return cls(settings, load_workload(settings), destination)
 
@@ -88,11 +91,9 @@ class Run:
         with self._stack, contextlib.suppress(*([Exception] if error else [])):
             with Ledger(self.folder.ledger) as stored:  # an interrupt can leave memory behind the disk
                 weights = self._result(Checkpoint.from_bytes(stored.checkpoint()))
-            how = self.workload.data.private_held_out
-            scores = outputs.Scores(self.workload.score(weights), how="exact" if how else "public")
-            self.summary = outputs.write_results(
-                self.folder, self.job, self.workload, weights, scores, status
-            )
+                scores = self._final_scores(stored, weights)
+            workload = self.workload if self.has_model else None
+            self.summary = outputs.write_results(self.folder, self.job, workload, weights, scores, status)
 
     @property
     def phase(self) -> Phase:
@@ -111,12 +112,8 @@ class Run:
 
     def client_job(self, phase: int | None = None) -> ClientJob:
         """For a phase's simulated clients, who share this process's secret. A device draws its own."""
-        return ClientJob(
-            self.phase if phase is None else self._phases[phase],
-            self._clients(),
-            self._secret,
-            self.workload.device,
-        )
+        index = self._index if phase is None else phase
+        return ClientJob(self._phases[index], self._clients(index), self._secret, self.workload.device)
 
     def step(self, transport: Transport) -> dict[str, Any] | None:
         """Run and commit one round, and return its metrics. `None` when the phase is over."""
@@ -136,28 +133,79 @@ class Run:
         self._begin(self._index + 1)
         return True
 
+    def _load(self, settings: Settings, workload: Workload) -> None:
+        """Plan the job on this data and model."""
+        self.workload = workload
+        self.job = self._make_job(settings.filled({"train.lr": getattr(workload.model, "local_lr", None)}))
+        self.plan = self.job.plan
+        """Of the phase that trains."""
+        self.facts = self._facts()
+        if self._held_out() is not None and self._evaluation is None and self.job.accounts:
+            self.facts = dataclasses.replace(self.facts, caveats=(*self.facts.caveats, scoring.EXACT))
+        if self.has_model:
+            hidden_state.check(self.plan, workload)
+            self._public_gradients = PublicGradients(self.plan, workload)
+        self._phases = [self.job.phase(index, self._query(index)) for index in range(len(self.job.plans))]
+
     def _make_job(self, settings: Settings) -> Job:
-        data, layout = self.workload.data, Layout.of(self.workload.model)
-        return make_job(settings, layout, data.task, data.clients.population, data.clients.examples)
+        data, layout, units = self.workload.data, Layout.of(self.workload.model), self._units(settings)
+
+        def plan(chosen: Settings) -> Job:
+            return make_job(chosen, layout, data.task, data.clients.population, units, self._inputs())
+
+        return scoring.with_evaluation(
+            settings, self._held_out(), data.task, plan, bool(self.workload.metrics)
+        )
+
+    def _inputs(self) -> Mapping[str, Mapping[str, Any]]:
+        return {}
+
+    def _units(self, settings: Settings) -> int:
+        clients = self.workload.data.clients
+        return (
+            unit_count(clients)
+            if settings.record_budget and isinstance(clients, ArrayClients)
+            else clients.examples
+        )
+
+    def _held_out(self) -> scoring.HeldOut | None:
+        return scoring.HeldOut.of(self.workload.data)
+
+    def _facts(self) -> DataFacts:
+        return DataFacts.of(self.workload.data)
 
     def _query(self, index: int) -> Query:
         return self.job.query(index, self.workload)
 
-    def _clients(self) -> Clients:
-        return self.workload.data.clients
+    def _clients(self, index: int) -> Clients:
+        data = self.workload.data
+        return scoring.held_out_clients(data) if self.job.phases[index].held_out else data.clients
 
-    @cached_property
-    def _phases(self) -> list[Phase]:
-        return [self.job.phase(index, self._query(index)) for index in range(len(self.job.plans))]
+    @property
+    def _evaluation(self) -> int | None:
+        """The position of the phase that scores the model, if one does."""
+        return next((index for index, phase in enumerate(self.job.phases) if phase.held_out), None)
+
+    def _final_scores(self, ledger: Ledger, weights: Tensor) -> outputs.Scores:
+        if self._evaluation is None:
+            return outputs.Scores(
+                self.workload.score(weights), how="public" if self._held_out() is None else "exact"
+            )
+        found = next(iter(ledger.metrics(self._evaluation)), {})
+        return outputs.Scores(
+            found.get("scores", {}), found.get("intervals", {}), "private", found.get("details", {})
+        )
 
     def _begin(self, index: int) -> None:
         self._index = index
         labels = {} if index == self.job.main else {"phase": self.phase.name}
         experiment = {} if self.plan.settings.top.seed is None else {"experiment": True}
-        hooks = ServerHooks(self._scores, self._public_gradients, labels | experiment)
+        hooks = ServerHooks(self._scores, lambda *given: self._public_gradients(*given), labels | experiment)
         self._coordinator = Coordinator(self.phase, self.ledger, self._secret, hooks)
 
     def _scores(self, state: ServerState, number: int) -> dict[str, float]:
+        if self._evaluation is not None:
+            return {}
         due = number % self.plan.settings.eval.every == 0 or number == self.plan.schedule.rounds
         return (
             self.workload.score(self.phase.query.result(state))
@@ -177,13 +225,19 @@ class Run:
             "model": [[name, *shape] for name, shape in zip(layout.names, layout.shapes, strict=True)],
         }
 
+    def _about(self) -> dict[str, Any]:
+        """The ledger's description of the run."""
+        origin = self.ledger.run["origin"] if self.is_open else self.destination.origin
+        return {"settings": self.plan.settings.values, "origin": origin, **self._identity()}
+
     def _create(self) -> Ledger:
         job = self.job
         self.folder.require_unused()
-        about = {"settings": self.plan.settings.values, "origin": self.destination.origin, **self._identity()}
         state, names = opening(self._phases[0], {}).to_bytes(), [plan.name for plan in job.plans]
         population = self.workload.data.clients.population
-        return Ledger.create(self.folder.ledger, population, job.accounts, about, state, names, job.main)
+        return Ledger.create(
+            self.folder.ledger, population, job.accounts, self._about(), state, names, job.main
+        )
 
     def _reopen(self) -> Ledger:
         ledger = Ledger(self.folder.ledger)
@@ -206,6 +260,6 @@ class Run:
     def _refresh_files(self) -> None:
         """Bring the plain files into line with the ledger. An old summary would understate ε from here on."""
         (self.folder.path / files.SUMMARY).unlink(missing_ok=True)
-        outputs.write_config(self.folder, self.job, self.workload, self.facts)
+        outputs.write_config(self.folder, self.job, self.workload if self.has_model else None, self.facts)
         self.folder.write_lines(files.METRICS, self.ledger.metrics())
         self.folder.write_lines(files.DIAGNOSTICS, self.folder.lines(files.DIAGNOSTICS), private=True)

@@ -5,16 +5,20 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedpriv.core.errors import InputError
+from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
-from fedpriv.data.base import RULES, Clients, DataRequest, Examples, FederatedData
+from fedpriv.data.base import RULES, Clients, DataRequest, Examples, FederatedData, Source
+from fedpriv.data.local_hold_out import with_local_hold_out
+from fedpriv.data.sources.file_source import FileSource
+from fedpriv.data.sources.prepared import PreparedRecords
 from fedpriv.models import tasks
 from fedpriv.models.base import Loss
 from fedpriv.models.custom_metrics import named_loss, named_metrics
@@ -26,8 +30,10 @@ from fedpriv.planning.settings import Settings
 from fedpriv.runs import backbones
 from fedpriv.runs.pretraining import pretrain
 from fedpriv.runs.public import PublicSplit
+from fedpriv.runs.tiers import resolved_tiers
 
 _EXAMPLE_ROWS = 8
+_LOCAL_HOLD_OUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -66,17 +72,64 @@ def with_public_seed(settings: Settings) -> Settings:
     settings.require_runnable()
     seed = settings.top.seed
     drawn = PublicStream(os.urandom(32)) if seed is None else PublicStream.from_seed(seed)
-    return backbones.pinned(settings.filled({"public_seed": drawn.seed(), "rules": RULES}))
+    fixed: dict[str, Any] = {"public_seed": drawn.seed(), "rules": RULES}
+    if settings.eval.on == "clients":
+        fixed["local_hold_out"] = settings.values["data"].get("test_fraction", _LOCAL_HOLD_OUT)
+        require(
+            bool(fixed["local_hold_out"]),
+            "eval.on=clients needs rows to score on: set data.test_fraction above 0.",
+        )
+        require(
+            settings.eval.split == "test", "eval.on=clients has no validation share: leave out eval.split."
+        )
+    return backbones.pinned(settings.filled(fixed))
 
 
 def data_request(settings: Settings) -> DataRequest:
     validation = settings.eval.validation_fraction if settings.eval.split == "validation" else None
     stream, rules = _public(settings).child("data"), settings.values.get("rules", RULES)
-    return DataRequest(settings.top.client, settings.partition, validation, stream, rules=rules)
+    return DataRequest(
+        settings.top.client,
+        settings.partition,
+        validation,
+        stream,
+        rules=rules,
+        tier_column=settings.tiers.column,
+    )
 
 
 def load_data(settings: Settings) -> FederatedData:
-    return settings.data.load(backbones.with_tokenizer(settings, data_request(settings)))
+    """A schema that is not given is inferred exactly."""
+    return _source(settings).load(backbones.with_tokenizer(settings, data_request(settings)))
+
+
+def prepare_data(settings: Settings) -> PreparedRecords:
+    """For a source of files: its records and their clients, before there is a schema."""
+    return cast(FileSource, _source(settings)).prepare(
+        backbones.with_tokenizer(settings, data_request(settings))
+    )
+
+
+def with_tiers(settings: Settings, data: FederatedData | PreparedRecords) -> Settings:
+    """Tiers that were given by user, as a tier for each client."""
+    return settings.changed(resolved_tiers(settings.values, data))
+
+
+def stand_in(settings: Settings, clients: Clients) -> Workload:
+    """To plan by, until the schema and so the model are known."""
+    task = TaskSpec("classification", (64,), 2)
+    with torch.random.fork_rng(devices=[]):
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2))
+    example = np.ones((2, 64), np.float32), np.zeros(2, np.int64)
+    return Workload(
+        FederatedData(clients, None, task), model, tasks.cross_entropy, _device(settings.top.device), example
+    )
+
+
+def _source(settings: Settings) -> Source:
+    """Where clients hold rows out themselves, the source holds none out."""
+    local = settings.values.get("local_hold_out") and "test_fraction" in settings.values["data"]
+    return (settings.changed({"data.test_fraction": 0.0}) if local else settings).data
 
 
 def build_model(settings: Settings, task: TaskSpec) -> nn.Module:
@@ -99,6 +152,8 @@ def load_workload(
         _ = settings.model  # a misspelt model setting should not wait for the data
     data = data or load_data(settings)
     backbones.require_own_tokens(settings, data)
+    if share := settings.values.get("local_hold_out"):
+        data = with_local_hold_out(data, share, settings.top.public_seed or 0)
     model = build_model(settings, data.task) if model is None else copy.deepcopy(model).cpu()
     if settings.top.convert_batchnorm:
         from fedpriv.models.batchnorm import replace_batchnorm

@@ -45,7 +45,7 @@ def planned(folder, *overrides, phases=None):
 @functools.cache
 def _briefing(overrides):
     run = planned("unused", *overrides)
-    return records.run_configuration(run.plan, run.workload.data)
+    return records.run_configuration(run.job, run.workload.data)
 
 
 def briefing(*overrides, **forged):

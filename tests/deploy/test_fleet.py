@@ -107,7 +107,7 @@ def test_only_vectors_events_and_codes_reach_the_server(tmp_path):
 
 def test_a_briefing_holds_no_secret_seed_or_path(tmp_path):
     run = planned(tmp_path / "run", "seed=987654321")
-    text = records.run_configuration(run.plan, run.workload.data)
+    text = records.run_configuration(run.job, run.workload.data)
     assert "987654321" not in text and str(tmp_path) not in text
     assert records.without_paths({"name": "x", "path": "a", "backbone": "b"}) == {"name": "x"}
 

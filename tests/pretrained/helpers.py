@@ -11,7 +11,7 @@ from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Request
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.workload import build_model
-from fedpriv.runtimes.flower.records import briefing
+from fedpriv.runtimes.flower.records import run_configuration
 from tests.support import values
 
 QUICK = (
@@ -46,7 +46,7 @@ def on_a_device(run, *owners_keys):
     own = values(base=owners_keys)
     installed = Installed(own, Settings(own).data.read)
     policy = Policy(unit=run.plan.settings.privacy.unit, min_cohort=1)
-    terms = admit(briefing(run.plan, run.workload.data), policy, installed)
+    terms = admit(run_configuration(run.job, run.workload.data), policy, installed)
     return terms, installed.read(terms.schema)
 
 

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.identifiers import number_identifier, text_identifier
-from fedpriv.data.preprocessing.infer import InferenceOptions
 from fedpriv.data.preprocessing.schema import BINS, Category, Feature, LabelColumn, Measure
 from fedpriv.data.preprocessing.table_records import TableRecords
 from fedpriv.data.tabular import limits
@@ -17,6 +17,9 @@ from fedpriv.data.tabular.dates import date_text, read_dates
 from fedpriv.data.tabular.grid import Column, matches
 from fedpriv.data.tabular.numbers import decimal_styles, read_numbers
 from fedpriv.data.tabular.words import category_key, listed, natural_order, shown
+
+if TYPE_CHECKING:
+    from fedpriv.data.preprocessing.infer import InferenceOptions
 
 _MOST_CATEGORIES = 1000
 """Of a one-hot column that nobody asked for."""
@@ -29,7 +32,7 @@ _FULL_SCALE_COLUMNS = 32
 
 
 def infer_with_conventions(
-    everyone: TableRecords, training: TableRecords, options: InferenceOptions
+    everyone: TableRecords, training: TableRecords, options: "InferenceOptions"
 ) -> tuple[LabelColumn, list[Feature], list[str]]:
     """From cells as they were typed. Each entry records how its column writes numbers or dates."""
     typed, roles = training.inputs, training.roles

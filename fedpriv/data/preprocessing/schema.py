@@ -173,6 +173,14 @@ class LabelColumn(_SchemaEntry):
         return self.threshold is not None or self.scale is not None
 
 
+class SchemaCost(_SchemaEntry):
+    """The guarantee of the private statistics that a schema came from."""
+
+    epsilon: float = Field(ge=0, le=1e9)
+    delta: float = Field(ge=0, lt=1)
+    unit: Literal["user", "record"]
+
+
 class Schema(_SchemaEntry):
     """The inputs are a table's columns (`features`), text (`tokens`), or else an array (`mean` and `std`)."""
 
@@ -180,6 +188,7 @@ class Schema(_SchemaEntry):
     source: str
     inferred: bool = False
     """Whether a table's came from private rows. Saving it and passing it back does not make it public."""
+    cost: tuple[SchemaCost, ...] = ()
     encoding: TableEncoding = "onehot"
     user: ColumnKey | None = None
     names: tuple[ColumnKey, ...] = ()
@@ -209,7 +218,7 @@ class Schema(_SchemaEntry):
         table = self.source == "table"
         for key in ("label", "features") if table else ("task", "input_shape"):
             require(bool(getattr(self, key)), f"{key} is missing")
-        for key in self.model_fields_set - {"format", "source"}:
+        for key in self.model_fields_set - {"format", "source", "cost"}:
             require((key in _TABLE_KEYS) == table, f"{key}: no such key for data={self.source}")
         _check_distinct(
             [*self.columns, *filter(None, (self.label.column if self.label else None, self.user))]

@@ -1,5 +1,6 @@
 """The one pipeline for the user's own files: read records, make clients, infer a schema, and encode."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -17,7 +18,7 @@ from fedpriv.data.placement import Units, place
 from fedpriv.data.preprocessing.encode import encode, encode_locally
 from fedpriv.data.preprocessing.infer import InferenceOptions, Inferred, infer
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import Schema, parse_schema, read_schema
+from fedpriv.data.preprocessing.schema import Schema, SchemaCost, parse_schema, read_schema
 from fedpriv.data.record_identity import units_of
 from fedpriv.data.sources.prepared import PreparedRecords
 from fedpriv.data.split import HoldOut, federate, split_rows
@@ -52,7 +53,7 @@ class FileSource(ABC):
     infer: Literal["auto", "private", "exact"] = "auto"
 
     def __post_init__(self) -> None:
-        self._options()
+        self.options()
 
     @abstractmethod
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
@@ -91,7 +92,7 @@ class FileSource(ABC):
         request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
         records = self.with_tier_column(request.tier_column).training_records(schema, True)
         records = _not_empty(records.usable(user_keys).with_users(user_keys), "data")
-        notes, options = list(records.notes), replace(self._options(), tokenizer=request.tokenizer)
+        notes, options = list(records.notes), replace(self.options(), tokenizer=request.tokenizer)
         test = self._test_set(schema, records, user_keys)
         share = 0 if self.test_path or test is not None else self.test_fraction
         hold_out = self._hold_out(len(records.user_ids), notes)
@@ -106,10 +107,12 @@ class FileSource(ABC):
         )
 
     def load(self, request: DataRequest) -> FederatedData:
+        return self._load_by_position(request) if request.rules == 1 else self.encoded(self.prepare(request))
+
+    def encoded(self, prepared: PreparedRecords) -> FederatedData:
         """Without a schema of its own, it infers one exactly, from the records that train."""
-        if request.rules == 1:
-            return self._load_by_position(request)
-        prepared, schema, caveats = self.prepare(request), self.own_schema(), []
+        schema = self.own_schema()
+        caveats = [] if schema is None else [_earlier_cost(entry) for entry in schema.cost]
         if schema is None:
             training = prepared.records.where(prepared.placement.trains_with >= 0)
             found = infer(training, np.ones(len(training), bool), prepared.test_set(None), prepared.options)
@@ -130,7 +133,7 @@ class FileSource(ABC):
     def _units(self, records: Records, schema: Schema | None) -> Units:
         """A partition may go by the task and the classes only as far as they are public."""
         if schema is None:
-            task, threshold, classes = self._options().task, self._options().threshold, records.classes
+            task, threshold, classes = self.options().task, self.options().threshold, records.classes
         else:
             task, threshold = schema.task_spec.kind, schema.label.threshold if schema.label else None
             classes = schema.class_names
@@ -150,7 +153,7 @@ class FileSource(ABC):
         test, notes = self._test_set(schema, train, rule), list(train.notes)
         hold_out, caveats = self._hold_out(len(train.user_ids), notes), [_NO_USERS] * (train.owners is None)
         if schema is None:
-            options = replace(self._options(), tokenizer=request.tokenizer)
+            options = replace(self.options(), tokenizer=request.tokenizer)
             found = infer(train, self._shaping(train, hold_out, request), test, options)
             schema, test = found.schema, test or self._test_set(found.schema, train, rule)
             notes += found.notes
@@ -193,7 +196,7 @@ class FileSource(ABC):
         """One party's records, which need no user ids."""
         return self.training_records(schema, labelled)
 
-    def _options(self) -> InferenceOptions:
+    def options(self) -> InferenceOptions:
         names = [field.name for field in fields(InferenceOptions) if hasattr(self, field.name)]
         return InferenceOptions(**{name: getattr(self, name) for name in names})
 
@@ -239,6 +242,13 @@ def _stated_tiers(records: Records, column: str | int | None) -> tuple[tuple[str
     spellings, codes = records.column(column)
     pairs = np.divmod(np.unique(records.owners * len(spellings) + codes), len(spellings))
     return tuple((records.user_ids[user], spellings[code]) for user, code in zip(*pairs, strict=True))
+
+
+def _earlier_cost(cost: SchemaCost) -> str:
+    return (
+        f"The schema comes from earlier private statistics, which spent ε = {math.ceil(cost.epsilon * 100) / 100:g}, "
+        f"δ = {cost.delta:g} for each {cost.unit}. For anyone who is in both, add that to this run's ε and δ."
+    )
 
 
 def _inference_caveats(found: Inferred) -> list[str]:

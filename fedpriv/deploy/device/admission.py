@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from fedpriv.accounting.events import Together
+from fedpriv.core.bounds import Fraction
 from fedpriv.core.capabilities import Capability
-from fedpriv.core.components import parse
+from fedpriv.core.components import checked, parse
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
@@ -28,10 +29,10 @@ from fedpriv.models import model_class
 from fedpriv.models.base import Loss
 from fedpriv.planning.job import Job, make_job
 from fedpriv.planning.plan import Plan
-from fedpriv.planning.settings import SHARED, Settings
-from fedpriv.runs.workload import Workload, load_workload
+from fedpriv.planning.settings import SHARED, SHARED_IF_SET, Settings
+from fedpriv.runs.workload import Workload, load_workload, stand_in
 from fedpriv.runtimes.flower.declines import Declined
-from fedpriv.runtimes.flower.records import without_paths
+from fedpriv.runtimes.flower.records import COLUMN_SETTINGS, without_paths
 
 MOST_CONFIGURATION_BYTES = 1 << 24
 MOST_CLIENTS = 1_000_000
@@ -40,6 +41,7 @@ MOST_EPOCHS = 100
 MOST_STEPS = 100_000
 MOST_INPUT_VALUES = 1 << 22
 
+_NO_TASK = TaskSpec("classification", (1,), 2)
 _PINNED = ("digest", "pixel_mean", "pixel_std")
 """All that a server may fill in of a model that the owner has named."""
 
@@ -70,6 +72,8 @@ class AdmittedRun:
     schema: dict[str, Any] | None
     costs: tuple[Cost, ...]
     """Of one reply, in each phase."""
+    columns: dict[str, Any]
+    """The server's `data` settings that say which raw columns its statistics are of."""
 
 
 def admit(configuration: str, policy: Policy, installed: Installed) -> AdmittedRun:
@@ -77,19 +81,28 @@ def admit(configuration: str, policy: Policy, installed: Installed) -> AdmittedR
     _insist(len(configuration) <= MOST_CONFIGURATION_BYTES, "size", "the briefing")
     try:
         given = json.loads(configuration)
-        task = parse(TaskSpec, given["task"], "task")
         _insist(installed.source in (None, given["source"]), "data", f"it has data={installed.source}")
         settings = _settings(given["settings"], installed)
         _check_policy(settings, policy)
-        workloads = _workloads(settings, task, policy, installed)
+        if given["task"] is None:
+            workloads: tuple[Workload, ...] = (stand_in(settings, _blank(*blank_example(_NO_TASK))),)
+        else:
+            task = parse(TaskSpec, given["task"], "task")
+            workloads = _workloads(settings.changed({"local_hold_out": None}), task, policy, installed)
         layout, population = Layout.of(workloads[0].model), settings.top.client or 0
-        job = make_job(settings, layout, task, population, population)
+        job = make_job(settings, layout, workloads[0].data.task, population, population, given.get("inputs"))
         # The protocol then holds the server to the owner's minimum, in every stage.
         plans = tuple(dataclasses.replace(plan, min_masked=policy.min_cohort) for plan in job.plans)
         for plan in plans:
             _insist(plan.schedule.rounds <= MOST_ROUNDS, "size", "rounds")
+            _insist(plan is plans[job.main] or plan.layout.dimension <= MOST_INPUT_VALUES, "size", "a query")
             _insist(not plan.dpsgd or plan.dpsgd.steps <= MOST_STEPS, "size", "dpsgd.steps")
-        costs = tuple(_cost(plan, group_of(installed.settings["data"])) for plan in plans)
+        group = group_of(installed.settings["data"])
+        if job.plan.dpsgd and installed.source is not None:
+            _insist(group == group_of({"unit": given.get("unit")}), "group", f"it has data.unit={group}")
+        costs = tuple(_cost(plan, group) for plan in plans)
+        checked("local_hold_out", settings.values["local_hold_out"], Fraction | None)
+        columns = {key: given.get("columns", {}).get(key) for key in COLUMN_SETTINGS}
     except (
         ValueError,
         TypeError,
@@ -102,7 +115,33 @@ def admit(configuration: str, policy: Policy, installed: Installed) -> AdmittedR
         raise Declined("invalid", repr(str(error)[:300])) from None
     covered = all(cost.event(policy.unit) is not None for cost in costs)
     _insist(policy.epsilon is None or covered, "unit", f"policy.unit={policy.unit}")
-    return AdmittedRun(dataclasses.replace(job, plans=plans), workloads, given["schema"], costs)
+    return AdmittedRun(
+        dataclasses.replace(job, plans=plans),
+        workloads,
+        _schema(given, job, policy, installed),
+        costs,
+        columns,
+    )
+
+
+def _schema(
+    given: Mapping[str, Any], job: Job, policy: Policy, installed: Installed
+) -> dict[str, Any] | None:
+    """The server's, or `None` for the owner's.
+
+    A device whose file cannot be read answers as if it were empty, and DP-SGD's guarantee does not allow one record
+    to decide that. The owner's schema was tried at start. A server's is taken only if the owner has said so.
+    """
+    source = installed.settings["data"]
+    if (
+        policy.unit == "user"
+        or not job.plan.dpsgd
+        or "schema" not in source
+        or source.get("infer") == "private"
+    ):
+        return given["schema"]
+    _insist(bool(source["schema"]) and not job.inputs, "schema", "data.schema, data.infer")
+    return None
 
 
 def _insist(holds: bool, code: str, detail: str) -> None:
@@ -112,7 +151,11 @@ def _insist(holds: bool, code: str, detail: str) -> None:
 
 def _settings(proposed: Mapping[str, Any], installed: Installed) -> Settings:
     own = installed.settings
-    values = {**own, **{key: proposed[key] for key in SHARED}, "phases": proposed.get("phases")}
+    values = {
+        **own,
+        **{key: proposed[key] for key in SHARED},
+        **{key: proposed.get(key) for key in SHARED_IF_SET},
+    }
     if installed.model is None:
         _insist(proposed["loss"] in (None, own["loss"]), "model", "loss")
         values["loss"] = proposed["loss"]
@@ -182,11 +225,15 @@ def _workloads(
             weights = sum(weight.numel() for weight in settings.model.build(task).parameters())
         _insist(weights <= policy.max_weights, "size", f"{weights:,} weights, over policy.max_weights")
     x, y = installed.example or blank_example(task)
-    blank = FederatedData(ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1), None, task)
+    blank = FederatedData(_blank(x, y), None, task)
     load = load_workload(settings, blank, installed.model, installed.loss)
     if load.whole is None:
         return (load,)
     return dataclasses.replace(load, model=load.whole, example=(x, y)), load
+
+
+def _blank(x: np.ndarray, y: np.ndarray) -> ArrayClients:
+    return ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
 
 
 def _cost(plan: Plan, group: str | None) -> Cost:

@@ -49,3 +49,16 @@ def read_own(source: dict[str, Any], schema: dict[str, Any] | None) -> Examples:
         f"data.unit={source.get('unit')} does not group the rows of this data: name one of its columns, or remove it.",
     )
     return examples
+
+
+def read_records(source: dict[str, Any], columns: dict[str, Any]) -> Examples:
+    """Raw records as `x`, for private statistics. `columns` are the server's settings, and the owner's come first."""
+    from fedpriv.config.compose import compose
+    from fedpriv.data import SOURCES
+    from fedpriv.data.user_ids import user_keys
+
+    usual = compose([f"data={source['name']}"])["data"]
+    given = {key: value for key, value in columns.items() if key in usual and source[key] == usual[key]}
+    reader: Any = SOURCES.build(source | given)
+    records = reader.training_records(None, True).usable(user_keys)
+    return Examples(records, np.zeros(len(records), np.int64), groups=records.groups)

@@ -8,7 +8,6 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from fedpriv.deploy.device.admission import AdmittedRun, Installed, admit
 from fedpriv.deploy.device.ledger import Entry, open_ledger
 from fedpriv.deploy.device.own_data import OwnClient
 from fedpriv.deploy.device.policy import Policy
+from fedpriv.deploy.device.run_data import RunData
 from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.federation.phase import Phase
@@ -73,7 +73,9 @@ class Session:
                 raise Declined("budget", f"policy.epsilon={policy.epsilon:g}")
             if request.stage == OFFER:
                 _log.info(
-                    "Accepted a run with privacy=%s, on %d examples.", self._mode, len(self._examples.y)
+                    "Accepted a run with privacy=%s, on %d examples.",
+                    self._mode,
+                    len(self._data.examples(phase.index).y),
                 )
                 return Reply(Answer(request.clients))
             state = ledger.memory(self.configuration_digest)
@@ -106,20 +108,9 @@ class Session:
             "" if phase.index == self.admitted.job.main else f"/{phase.index + 1}"
         )
 
-    @property
-    def _schema(self) -> dict[str, Any] | None:
-        """The server's, or `None` for the owner's.
-
-        One row that does not fit a schema makes the whole file unreadable. DP-SGD's guarantee does not allow one
-        record such a say, so there the schema must be the owner's, by which the data was checked at start.
-        """
-        source = self.device.installed.settings["data"]
-        by_record = self.device.policy.unit != "user" and self.admitted.job.plan.dpsgd is not None
-        if not (by_record and "schema" in source):
-            return self.admitted.schema
-        if not source["schema"]:
-            raise Declined("schema")
-        return None
+    @cached_property
+    def _data(self) -> RunData:
+        return RunData(self.admitted, self.device.installed)
 
     def _check_pattern(self, phase: Phase, number: int, taken: set[int]) -> None:
         """What a participation costs may rest on a gap between them, and on a cap."""
@@ -166,17 +157,17 @@ class Session:
             return Reply(phase.summation.answer(question, lambda _: iter(()))), memory.get(
                 int(request.clients[0])
             )
-        examples = self._examples
+        examples = self._data.examples(phase.index)
         try:
             return self._compute(request, dict(memory), examples)
         except Exception:
-            _log.exception("Training failed, so this update is that of no data.")
-            return self._compute(request, dict(memory), self._nothing)
+            _log.exception("The computation failed, so this reply is that of no data.")
+            return self._compute(request, dict(memory), self._data.nothing)
 
     def _compute(
         self, request: Request, memory: dict[int, bytes], examples: Examples
     ) -> tuple[Reply, bytes | None]:
-        load = self._workloads[examples.x.shape[1:]]
+        load = self._data.workload(examples)
         phase = self._phase(request.phase, load)
         # New entropy each time: noise used twice would cancel, whatever rounds the two requests claim.
         job = ClientJob(
@@ -186,35 +177,6 @@ class Session:
         for cause in reply.diagnostics.failures.values() if reply.diagnostics else ():
             _log.error("Training failed, so this update is that of no data: %s", cause)
         return reply, memory.get(int(request.clients[0]))
-
-    @cached_property
-    def _examples(self) -> Examples:
-        """A failure would tell the server, which writes the schema, something of the data at no charge."""
-        schema = self._schema
-        try:
-            examples = self.device.installed.read(schema)
-            if (shape := examples.x.shape[1:]) not in self._workloads:
-                raise ValueError(
-                    f"its examples have shape {shape}, and the run's {self._nothing.x.shape[1:]}"
-                )
-        except Exception as error:
-            _log.error(
-                "This device's data cannot be read for this run: %s It will answer, and be charged, as a device "
-                "with no data. Stop it to mend that.",
-                f"{str(error).rstrip('.')}.",
-            )
-            return self._nothing
-        return examples
-
-    @property
-    def _workloads(self) -> dict[tuple[int, ...], Workload]:
-        """By the shape of an example."""
-        return {load.example[0].shape[1:]: load for load in reversed(self.admitted.workloads)}
-
-    @property
-    def _nothing(self) -> Examples:
-        x, y = self.admitted.workloads[0].example
-        return Examples(x[:0], y[:0])
 
 
 def _packed(reply: Reply) -> bytes:

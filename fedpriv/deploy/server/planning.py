@@ -12,13 +12,21 @@ from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
+from fedpriv.core.task import TaskSpec
+from fedpriv.data import statistics
 from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
+from fedpriv.data.facts import DataFacts
 from fedpriv.data.preprocessing.declared import declared_task
+from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.sources.file_source import FileSource
 from fedpriv.deploy.blank import blank_example
 from fedpriv.planning.settings import Settings
+from fedpriv.runs import inference as inferring
 from fedpriv.runs.folder import Destination
 from fedpriv.runs.run import Run
-from fedpriv.runs.workload import Workload, load_data, load_workload
+from fedpriv.runs.scoring import HeldOut
+from fedpriv.runs.staged import RawData, StagedRun, resumed_inference
+from fedpriv.runs.workload import Workload, load_data, load_workload, stand_in
 
 _SMALL_COHORT = 10
 _SMALL_DROPOUT = 0.34  # one device in three
@@ -99,14 +107,45 @@ def for_population(values: Mapping[str, Any], population: int) -> Settings:
 
 def server_workload(settings: Settings) -> Workload:
     """`data` names what the server itself holds: a public sample and test set, or just a schema."""
-    source = settings.values["data"]
+    source, settings = settings.values["data"], settings.changed({"local_hold_out": None})
     if source.get("path") or not source.get("schema") or source["name"] == "hub":
         data = dataclasses.replace(load_data(settings.changed({"client": None})), caveats=(_SERVER_DATA,))
-        return load_workload(settings, data)
-    task, schema = declared_task(source)
-    x, y = blank_example(task)
-    blank = ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
-    return load_workload(settings, FederatedData(blank, None, task, schema=schema))
+        return load_workload(settings, dataclasses.replace(data, private_held_out=False, artificial=False))
+    return _blank_workload(settings, *declared_task(source))
+
+
+def deployed_run(settings: Settings, destination: Destination, names: Sequence[str]) -> Run:
+    """With neither data nor a schema at the server, the run begins with private statistics of the devices' data."""
+    source = settings.data
+    if (
+        not isinstance(source, FileSource)
+        or source.path
+        or source.schema
+        or settings.values["data"].get("dataset")
+    ):
+        require(
+            settings.values["data"].get("infer") != "private",
+            "data.infer=private takes the schema from the devices: leave out data.path and data.schema.",
+        )
+        return run_on_devices(settings, server_workload(settings), destination, names)
+    require(
+        source.infer != "exact",
+        "The server cannot read the devices' data: give data.schema or a public data.path, or leave out data.infer.",
+    )
+    found = resumed_inference(destination) if destination.resume else None
+    shape = statistics.describe(None, source, source.options())
+    inference = found or inferring.begin(settings, shape, len(names), None, forced=True)
+    assert inference is not None
+    clients = _remote(settings, names, 1.0 if inferring.needs_client_size(settings) else None)
+
+    def workload(planned: Settings, schema: Schema | None) -> Workload:
+        assert schema is not None
+        blank = _blank_workload(planned.changed({"local_hold_out": None}), schema.task_spec, schema.as_json())
+        return _on_devices(planned, blank, _remote(planned, names, None))
+
+    data = _on_devices(settings, stand_in(settings, clients), clients).data
+    raw = RawData(clients, clients.fingerprint(), DataFacts.of(data), HeldOut.of(data), workload)
+    return StagedRun(settings, raw, inference, _with_names(destination, names))
 
 
 def run_on_devices(
@@ -117,23 +156,55 @@ def run_on_devices(
     typical: float | None = None,
 ) -> Run:
     """Client c is the device `names[c]`, for the whole run: the ledger keeps the names."""
+    if settings.eval.on == "server":
+        require(settings.eval.scores != "private", "Only devices can score privately: set eval.on=clients.")
+        settings = settings.changed({"eval.scores": "exact"} if workload.data.private_held_out else {})
+    workload = _on_devices(settings, workload, _remote(settings, names, typical))
+    return Run(settings, workload, _with_names(destination, names))
+
+
+def _blank_workload(settings: Settings, task: TaskSpec, schema: dict[str, Any]) -> Workload:
+    x, y = blank_example(task)
+    blank = ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
+    return load_workload(settings, FederatedData(blank, None, task, schema=schema))
+
+
+def _remote(settings: Settings, names: Sequence[str], typical: float | None) -> Remote:
     typical = settings.dpsgd.client_size or typical
     require(
         typical is not None or settings.record_budget is None,
         "DP-SGD sets its sampling rate from a typical device's number of examples, which the server cannot "
         "count: declare it, as in dpsgd.client_size=500.",
     )
-    held_out = workload.data.held_out
-    notes = [
-        f"{len(names):,} devices keep their own data; the server "
-        + ("has no test set." if held_out is None else f"scores on {len(held_out.y):,} examples of its own.")
-    ]
+    return Remote(tuple(names), typical or 1)
+
+
+def _on_devices(settings: Settings, workload: Workload, clients: Remote) -> Workload:
+    data, count = workload.data, clients.population
+    if settings.eval.on == "clients":
+        data = dataclasses.replace(
+            data, held_out=None, private_held_out=True, held_out_units=count, held_out_shared=True
+        )
+        scoring = "they score the model on rows that they keep out of training."
+    elif data.held_out is None:
+        scoring = "the server has no test set, so nothing is scored unless you set eval.on=clients."
+    else:
+        scoring = f"the server scores on {len(data.held_out.y):,} examples of its own."
+    notes = [f"{count:,} devices keep their own data; {scoring}"]
     if settings.secagg.modular:
         notes.append(
             "Updates are summed by the real protocol: on devices, secagg=simulated is secagg=protocol."
         )
-    data = dataclasses.replace(workload.data, clients=Remote(tuple(names), typical or 1), notes=tuple(notes))
-    origin = {**destination.origin, "devices": list(names)}
-    return Run(
-        settings, dataclasses.replace(workload, data=data), dataclasses.replace(destination, origin=origin)
+    group = settings.values["data"].get("unit")
+    data = dataclasses.replace(
+        data,
+        clients=clients,
+        user_ids=(),
+        notes=tuple(notes),
+        group_name=data.group_name or (group and str(group)),
     )
+    return dataclasses.replace(workload, data=data)
+
+
+def _with_names(destination: Destination, names: Sequence[str]) -> Destination:
+    return dataclasses.replace(destination, origin={**destination.origin, "devices": list(names)})

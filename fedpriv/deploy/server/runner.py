@@ -56,7 +56,7 @@ def planned(federation: Federation, job: jobs.Submission) -> tuple[Run, list[Mem
         ]
     values, destination = planning.deployed_settings(overrides)
     settings = with_public_seed(planning.for_population(values, len(names)))
-    run = planning.run_on_devices(settings, planning.server_workload(settings), destination, names)
+    run = planning.deployed_run(settings, destination, names)
     return run, [enrolled[name] for name in names]
 
 

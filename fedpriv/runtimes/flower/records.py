@@ -12,7 +12,7 @@ from fedpriv.accounting import events
 from fedpriv.core.modular import unsigned_type
 from fedpriv.data.base import FederatedData
 from fedpriv.federation.messages import Reply, Request
-from fedpriv.planning.plan import Plan
+from fedpriv.planning.job import Job
 from fedpriv.secagg.base import Answer
 
 FORMAT = 2
@@ -22,14 +22,34 @@ OFFER = "offer"
 """A stage outside any round, which asks a device whether it would take part."""
 _SERVER_ONLY = ("seed", "data", "partition", "runtime", "output", "resume")
 _PLACES = ("path", "schema", "checkpoint", "backbone")
+COLUMN_SETTINGS = (
+    "names",
+    "label",
+    "text",
+    "columns",
+    "exclude",
+    "categorical",
+    "missing",
+    "threshold",
+    "task",
+)
+"""All of its `data` settings that a server tells devices."""
 _RAW = "fedpriv.raw"
 
 
-def run_configuration(plan: Plan, data: FederatedData) -> str:
-    """What a client needs to assemble the plan for itself. It holds no secret seed and no path."""
-    values = plan.settings.values
+def run_configuration(job: Job, data: FederatedData | None) -> str:
+    """What a client needs to plan the job for itself. It holds no secret seed and no path.
+
+    There is no `data` while private statistics have yet to give the schema.
+    """
+    values = job.plan.settings.values
     settings = {key: without_paths(value) for key, value in values.items() if key not in _SERVER_ONLY}
-    about = {"task": dataclasses.asdict(data.task), "source": values["data"]["name"], "schema": data.schema}
+    task, schema = (None, None) if data is None else (dataclasses.asdict(data.task), data.schema)
+    about: dict[str, Any] = {"task": task, "source": values["data"]["name"], "schema": schema}
+    if unit := values["data"].get("unit"):
+        about["unit"] = unit
+    if job.inputs:  # private statistics read raw records, whose columns the server's settings name
+        about |= {"inputs": job.inputs, "columns": {key: values["data"].get(key) for key in COLUMN_SETTINGS}}
     return json.dumps({"settings": settings, **about})
 
 

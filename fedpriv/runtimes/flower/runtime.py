@@ -21,7 +21,10 @@ class FlowerRuntime(RayRuntime):
             return GridTransport(grid, run, simulated.nodes, timeout=None, remote=False, simulated=True)
 
         with self._pool(run) as pool, ray_grid.server_identity():
-            simulated, app = ray_grid.RayGrid(pool, run.plan.schedule.population), ServerApp()
+            simulated, app = (
+                ray_grid.RayGrid(pool, max(plan.schedule.population for plan in run.job.plans)),
+                ServerApp(),
+            )
 
             @app.main()
             def main(grid: Grid, context: Context) -> None:

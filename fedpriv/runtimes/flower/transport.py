@@ -30,7 +30,7 @@ class GridTransport:
         simulated: bool = False,
     ) -> None:
         self._grid, self._nodes, self._timeout = grid, nodes, timeout
-        self._configuration = records.run_configuration(run.plan, run.workload.data)
+        self._configuration = records.run_configuration(run.job, run.workload.data if run.has_model else None)
         self._bits = run.phase.summation.terms.bits
         self._phase, self._simulated = run.phase.index, simulated
         self.remote = remote
