@@ -163,11 +163,13 @@ def renumbered(owners: np.ndarray, users: np.ndarray, population: int) -> np.nda
 
 def _labels(y: np.ndarray, task: TaskSpec) -> np.ndarray:
     """What a partition skews by: the class, the decile of a regression target, or nothing."""
-    if task.kind == "next_token":
+    if task.kind in ("next_token", "segmentation", "reconstruction"):
         return np.zeros(len(y), np.int64)
     first = y.reshape(len(y), -1)[:, 0]
     if task.kind == "classification":
         return first
+    if task.kind in ("multi_label", "survival"):
+        return first.round().astype(np.int64)
     return np.digitize(first, np.quantile(first, np.linspace(0, 1, _REGRESSION_BINS + 1)[1:-1]))
 
 
@@ -192,9 +194,10 @@ def _what_was_read(examples: Examples, task: TaskSpec) -> str:
     users = "" if examples.owners is None else f" from {len(np.unique(examples.owners)):,} users"
     target = {
         "classification": f"{task.outputs:,} classes",
-        "regression": "regression",
+        "multi_label": f"{task.outputs:,} labels",
+        "segmentation": f"segmentation into {task.outputs:,} classes",
         "next_token": f"next-token prediction over {task.outputs:,} tokens",
-    }[task.kind]
+    }.get(task.kind, task.kind)
     shape = "×".join(map(str, task.input_shape))
     return f"Read {len(examples.y):,} examples of size {shape}{users}: {target}."
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.core.errors import require
@@ -17,6 +16,7 @@ from fedpriv.data.preprocessing.tokens import RESERVED
 from fedpriv.inference import inputs
 from fedpriv.inference.stored import StoredRun
 from fedpriv.models import tasks
+from fedpriv.models.logits import as_logits, class_logits
 
 _CHUNK = 512
 
@@ -44,18 +44,28 @@ class TrainedModel:
         return f"<TrainedModel from {self._run.folder}: {self._run.task.kind}; {privacy}>"
 
     def predict(self, rows: Any) -> np.ndarray:
-        """For each row its class or next token, by name where they have names, or numbers in the label's unit."""
-        x = self._inputs(rows)
-        if self._run.task.kind == "regression":
-            values = np.concatenate(list(predictions(self._run, self.module, x)))
-            return values[:, 0] if values.shape[1] == 1 else values
-        best = np.concatenate([chances.argmax(1) for chances in predictions(self._run, self.module, x)])
+        """For each row its class or next token, by name where they have names, or numbers in the label's unit.
+
+        Several labels give [rows, labels] of 0 and 1, a segmentation its mask, and survival the log hazard.
+        """
+        task, chunks = self._run.task, predictions(self._run, self.module, self._inputs(rows))
+        if not task.has_classes:
+            values = np.concatenate(list(chunks))
+            return values[:, 0] if values.shape[1:] == (1,) else values
+        if task.kind == "multi_label":
+            return np.concatenate([(chances > 0.5).astype(np.int64) for chances in chunks])
+        best = np.concatenate([chances.argmax(self._class_axis) for chances in chunks])
         return np.array(self.classes)[best] if self.classes else best
 
     def probabilities(self, rows: Any) -> np.ndarray:
-        """[rows, classes], in the order of `classes`."""
-        require(self._run.task.kind != "regression", "A regression has no classes: use predict.")
+        """[rows, classes] in the order of `classes`, or [rows, labels]. A segmentation has them at each position."""
+        task = self._run.task
+        require(task.has_classes, f"A {task.kind} model has no classes: use predict.")
         return np.concatenate(list(predictions(self._run, self.module, self._inputs(rows))))
+
+    @property
+    def _class_axis(self) -> int:
+        return self._run.task.class_axis or 1
 
     def _inputs(self, rows: Any) -> np.ndarray:
         if isinstance(rows, str | os.PathLike):
@@ -65,23 +75,37 @@ class TrainedModel:
 
 def predictions(run: StoredRun, module: nn.Module, x: np.ndarray) -> Iterator[np.ndarray]:
     """For one chunk of rows after another: the classes' probabilities, or targets in the label's own unit."""
-    device = next(module.parameters()).device
-    label = (run.schema or {}).get("label", {})
-    size = min(_CHUNK, tasks.most_rows(run.task))
+    task, device = run.task, next(module.parameters()).device
+    size = min(_CHUNK, tasks.most_rows(task))
     for start in range(0, max(len(x), 1), size):
         rows = x[start : start + size]
         outputs = tasks.predict(module, rows, device)
-        if run.task.kind == "next_token":
-            outputs = _after_the_prompt(run, outputs, rows)
-        outputs = (outputs.unsqueeze(1) if outputs.dim() == 1 else outputs).double()
-        if run.task.kind == "regression":
-            yield outputs.flatten(1).numpy() * float(label.get("scale", 1)) + float(label.get("center", 0))
-            continue
-        require(
-            outputs.dim() == 2, "This model gives several labels for each row: call its `module` yourself."
-        )
-        logits = functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
-        yield logits[:, : run.task.outputs].softmax(1).numpy()
+        if task.kind == "next_token":
+            yield (
+                _after_the_prompt(run, as_logits(outputs, task), rows)[:, : task.outputs]
+                .double()
+                .softmax(1)
+                .numpy()
+            )
+        elif task.kind == "multi_label":
+            yield as_logits(outputs.double(), task).sigmoid().numpy()
+        elif task.has_classes:
+            require(
+                task.kind == "segmentation" or outputs.shape[2:].numel() == 1,
+                "This model gives several labels for each row: call its `module` yourself.",
+            )
+            chances = class_logits(outputs.double(), task)[:, : task.outputs].softmax(1)
+            yield chances.movedim(1, task.class_axis or 1).numpy()
+        else:
+            yield _numbers(run, outputs.double().numpy())
+
+
+def _numbers(run: StoredRun, outputs: np.ndarray) -> np.ndarray:
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    if run.task.kind == "reconstruction" and not run.from_python:
+        return outputs.reshape(len(outputs), *run.task.input_shape)
+    label = (run.schema or {}).get("label", {}) if run.task.kind == "regression" else {}
+    return np.asarray(outputs * float(label.get("scale", 1)) + float(label.get("center", 0)))
 
 
 def _after_the_prompt(run: StoredRun, outputs: Tensor, rows: np.ndarray) -> Tensor:

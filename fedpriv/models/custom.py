@@ -56,11 +56,14 @@ def check_fit(model: "nn.Module", task: TaskSpec) -> None:
         "make it take this data's inputs and return one tensor",
     ):
         shape = tuple(predict(model, x, "cpu").shape)
-    wanted = (2, *(task.input_shape if task.kind == "next_token" else ()), task.outputs)
-    if task.kind == "regression":
-        fits = shape == wanted or (*shape, 1) == wanted
-    else:
+    wanted = (2, *task.positions, task.outputs)
+    if task.kind == "segmentation":
+        wanted = (2, task.outputs, *task.positions)
+        fits = shape == wanted or (task.outputs == 2 and shape == (2, 1, *task.positions))
+    elif task.kind in ("classification", "next_token"):
         fits = shape[:-1] == wanted[:-1] and shape[-1] >= task.outputs
+    else:
+        fits = wanted in (shape, (*shape, 1)) or (task.kind == "reconstruction" and shape == x.shape)
     require(
         fits,
         f"The model returns shape {list(shape)} for 2 examples, and this task needs {list(wanted)}: "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,10 @@ from torch.nn import functional
 
 from fedpriv.core.errors import require
 from fedpriv.core.task import TaskSpec
+from fedpriv.models import class_metrics
 from fedpriv.models.base import Loss, explained
+from fedpriv.models.logits import as_logits, class_logits
+from fedpriv.models.survival import concordance, cox_loss
 
 Metric = Callable[[Tensor, Tensor], float | Tensor]
 """The outputs and targets of the whole held-out set → one number."""
@@ -54,9 +58,55 @@ def next_token_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return -torch.where(labelled, log_probabilities, 0.0).sum(-1) / labelled.sum(-1).clamp(min=1)
 
 
+def binary_cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean over an example's labels."""
+    labels = targets.reshape(outputs.shape).to(outputs.dtype)
+    losses = functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+    return losses.reshape(len(losses), -1).mean(1)
+
+
+def by_position(outputs: Tensor, targets: Tensor, task: TaskSpec) -> tuple[Tensor, Tensor]:
+    """Logits [n, positions, classes] and classes [n, positions], negative where unscored. A label is a position."""
+    logits = class_logits(outputs, task).flatten(2).transpose(1, 2)
+    labels = targets.reshape(logits.shape[:2])
+    labels = labels.round().long() if labels.is_floating_point() else labels
+    ignored = (labels >= logits.shape[2]) & (
+        task.kind == "segmentation"
+    )  # such as a loss's `ignore_index=255`
+    return logits, torch.where(ignored, -1, labels)
+
+
+@dataclass(frozen=True)
+class _OnLogits:
+    """The default loss, where the outputs must first become logits with the classes last."""
+
+    task: TaskSpec
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.task.kind == "segmentation":
+            return next_token_loss(*by_position(outputs, targets, self.task))
+        return _LOSSES[self.task.kind](as_logits(outputs, self.task), targets)
+
+
+def _cox(outputs: Tensor, targets: Tensor) -> Tensor:
+    return cox_loss(outputs, targets).expand(len(targets))
+
+
+_LOSSES: dict[str, Loss] = {
+    "classification": cross_entropy,
+    "multi_label": binary_cross_entropy,
+    "next_token": next_token_loss,
+    "regression": squared_error,
+    "reconstruction": squared_error,
+    "survival": _cox,
+}
+
+
 def loss_for(task: TaskSpec) -> Loss:
-    losses = {"classification": cross_entropy, "regression": squared_error, "next_token": next_token_loss}
-    return losses[task.kind]
+    """Equal tasks have equal losses. Only that of `survival` couples the examples of a batch."""
+    if task.kind == "segmentation" or (task.has_classes and task.output_form != "logits"):
+        return _OnLogits(task)
+    return _LOSSES[task.kind]
 
 
 def predict(model: nn.Module, x: np.ndarray | Tensor, device: DeviceLike) -> Tensor:
@@ -88,13 +138,11 @@ def evaluate(
     with torch.no_grad():
         if task.kind != "next_token":
             values = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
-        if task.kind == "classification":
-            values |= _class_metrics(outputs, targets, task.outputs)
         if task.kind == "regression" and examples.unit != (0.0, 1.0):
-            centre, scale = examples.unit
+            centre, scale = (torch.tensor(each, dtype=torch.float64) for each in examples.unit)
             outputs, targets = (centre + scale * values.double() for values in (outputs, targets))
-        if task.kind == "regression" and outputs.numel() == targets.numel():
-            values["rmse"] = float(squared_error(outputs.double(), targets).mean().sqrt())
+        if task.kind != "next_token":
+            values |= _task_metrics(outputs, targets, task)
         values |= {
             name: _measured(name, metric, outputs, targets) for name, metric in (metrics or {}).items()
         }
@@ -107,8 +155,24 @@ def class_accuracies(
     """The share of each class that is predicted right, or `None` without examples. Empty for other tasks."""
     if task.kind != "classification":
         return []
-    logits = _class_logits(predict(model, examples.x, device))
-    return _recalls(logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs)
+    logits = class_logits(predict(model, examples.x, device), task)
+    return class_metrics.recalls(
+        logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs
+    )
+
+
+def _task_metrics(outputs: Tensor, targets: Tensor, task: TaskSpec) -> dict[str, float]:
+    if task.kind == "classification":
+        return class_metrics.of_classification(class_logits(outputs, task), targets, task.outputs)
+    if task.kind == "multi_label":
+        return class_metrics.of_multi_label(class_logits(outputs, task), targets)
+    if task.kind == "segmentation":
+        return class_metrics.of_segmentation(class_logits(outputs, task), targets)
+    if task.kind == "survival":
+        return {"c_index": concordance(outputs.double().numpy().reshape(len(targets)), targets.numpy())}
+    if task.fits_numbers and outputs.numel() == targets.numel():
+        return {"rmse": float(squared_error(outputs.double(), targets).mean().sqrt())}
+    return {}
 
 
 def _measured(name: str, metric: Metric, outputs: Tensor, targets: Tensor) -> float:
@@ -151,8 +215,7 @@ def _tensor(values: np.ndarray | Tensor, device: DeviceLike) -> Tensor:
 
 def most_rows(task: TaskSpec) -> int:
     """How many examples' outputs to hold at once. A language model gives one for each position and token."""
-    positions = math.prod(task.input_shape) if task.kind == "next_token" else 1
-    return max(1, _BATCH_LOGITS // max(1, positions * task.outputs))
+    return max(1, _BATCH_LOGITS // max(1, task.output_size))
 
 
 def _batches(x: np.ndarray | Tensor, most: int = _BATCH_VALUES) -> Iterator[slice]:
@@ -167,36 +230,6 @@ def _class_logits(outputs: Tensor) -> Tensor:
     return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
-def _recalls(predicted: np.ndarray, y: np.ndarray, classes: int) -> list[float | None]:
-    totals, hits = np.bincount(y, minlength=classes), np.bincount(y[predicted == y], minlength=classes)
-    return [float(hit / total) if total else None for hit, total in zip(hits[:classes], totals, strict=False)]
-
-
-def _class_metrics(outputs: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
-    if targets.numel() != len(targets):  # several labels, or soft ones
-        return {}
-    logits, y = _class_logits(outputs), targets.reshape(-1).long().numpy()
-    predicted = logits.argmax(1).numpy()
-    recalls = _recalls(predicted, y, classes)
-    seen = [recall for recall in recalls if recall is not None]
-    values = {"accuracy": float(np.mean(predicted == y)), "balanced_accuracy": float(np.mean(seen))}
-    if classes == 2 and recalls[1] is not None:
-        values["recall"] = recalls[1]
-        if recalls[0] is not None:
-            values["auc"] = _auc((logits[:, 1] - logits[:, 0]).double().numpy(), y == 1)
-    return values
-
-
-def _auc(margins: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive example outranks a negative one, a tie counting half."""
-    if np.isnan(margins).any():
-        return math.nan
-    negatives = np.sort(margins[~positive])
-    below = np.searchsorted(negatives, margins[positive], "left")
-    not_above = np.searchsorted(negatives, margins[positive], "right")
-    return float(np.mean(below + not_above) / (2 * len(negatives)))
-
-
 def _next_token_metrics(
     model: nn.Module, examples: Labelled, task: TaskSpec, device: DeviceLike, loss: Loss
 ) -> dict[str, float]:
@@ -205,7 +238,7 @@ def _next_token_metrics(
     with _evaluating(model, device):
         for rows in _batches(examples.x, most_rows(task)):
             outputs, targets = model(_tensor(examples.x[rows], device)), _tensor(examples.y[rows], device)
-            tokens, entropies = (targets >= 0).sum(-1), next_token_loss(outputs, targets)
+            tokens, entropies = (targets >= 0).sum(-1), next_token_loss(as_logits(outputs, task), targets)
             losses = entropies if loss is next_token_loss else loss(outputs, targets)
             parts = (losses, entropies * tokens, outputs.argmax(-1) == targets, tokens)
             totals += torch.stack([part.sum().cpu().double() for part in parts])

@@ -53,9 +53,11 @@ class Evaluation(QuerySpec):
 
 def usable(task: TaskSpec, units: float, noise_std: float) -> str | None:
     """Why noise of this std on the sum would swamp the main metric of this many units, or `None`."""
+    if task.kind == "survival":
+        return "the concordance index and the Cox loss compare patients, so neither is a sum over units"
     encoding = EvaluationEncoding.of(task)
     # Times noise_std / units, these are the standard deviations of accuracy, and of a mean squared error.
-    if task.kind == "regression":
+    if task.fits_numbers:
         sent = (encoding.weights("loss") + encoding.weights("error")) / 2 + encoding.weights("table")
         name, spread, most = "RMSE", np.linalg.norm(sent @ encoding.inverse) / 2 * _base_cap(task), 0.4
     else:
@@ -75,12 +77,12 @@ def _layout(task: TaskSpec) -> Layout:
 
 def _guessing_loss(task: TaskSpec) -> float:
     """Of uniform probabilities, or of the mean of a standardised target."""
-    return 1.0 if task.kind == "regression" else math.log(max(task.outputs, 2))
+    return math.log(2 if task.kind == "multi_label" else max(task.outputs, 2)) if task.has_classes else 1.0
 
 
 def _base_cap(task: TaskSpec) -> float:
     """An error of three standard deviations, or a probability 55 times below a uniform one."""
-    return 9.0 if task.kind == "regression" else _guessing_loss(task) + 4
+    return _guessing_loss(task) + 4 if task.has_classes else 9.0
 
 
 def _snapshot(model: nn.Module) -> Callable[[], None]:
@@ -122,15 +124,13 @@ class EvaluationQuery(Query):
     @cached_property
     def statistics(self) -> ExampleStatistics:
         task, (_, y) = self.context.task, self.context.example
-        error_cap = _base_cap(task) * (self.headroom if task.kind == "regression" else self.headroom**0.5)
+        error_cap = _base_cap(task) * (self.headroom if task.fits_numbers else self.headroom**0.5)
         loss_cap = self.spec.loss_cap or error_cap
         targets = math.prod(y.shape[1:])
-        loss_only = {"classification": targets != 1, "regression": targets != task.outputs}.get(
-            task.kind, False
-        )
-        error_cap = loss_cap if task.kind == "regression" else error_cap
+        fitting = {"classification": (1, task.outputs), "regression": (task.outputs,), "survival": ()}
+        error_cap = loss_cap if task.fits_numbers else error_cap
         return ExampleStatistics(
-            EvaluationEncoding.of(task), self.context.loss, loss_cap, error_cap, loss_only
+            task, self.context.loss, loss_cap, error_cap, targets not in fitting.get(task.kind, (targets,))
         )
 
     @cached_property
@@ -160,7 +160,8 @@ class EvaluationQuery(Query):
         seeds = client_keys(streams.public.child("layers"), block.keys, 0).tolist()
         together = (
             len(held) > 1
-            and context.loss is tasks.loss_for(context.task)
+            and context.task.kind != "survival"
+            and context.loss == tasks.loss_for(context.task)
             and keeps_examples_apart(model, context.example[0], context.device)
         )
         restore = _snapshot(model)
@@ -207,8 +208,9 @@ class EvaluationQuery(Query):
             / _base_cap(context.task),
             error_cap=statistics.error_cap,
             unit_scale=abs(self.spec.unit[1]),
-            loss_is_error=context.task.kind == "regression" and context.loss is tasks.squared_error,
+            loss_is_error=context.task.fits_numbers and context.loss is tasks.squared_error,
             loss_only=statistics.loss_only,
+            perplexity=context.task.kind == "next_token",
         )
         found = reader.read(
             NoisyStatistics(statistics.encoding, total, context.noise_std), context.denominator

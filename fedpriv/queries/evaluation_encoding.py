@@ -70,8 +70,10 @@ class EvaluationEncoding:
 
     @staticmethod
     def of(task: TaskSpec) -> "EvaluationEncoding":
-        if task.kind != "classification":
-            return _encoding(task.kind, 3 if task.kind == "next_token" else 1)
+        if not task.has_classes:
+            return _encoding("regression", 1)
+        if task.kind != "classification":  # a pixel, or one of several labels, is scored as a token is
+            return _encoding("next_token", 3)
         if task.outputs == 2:
             return _encoding("binary", 2 * BINS)
         return _encoding("classes", 2 * task.outputs if task.outputs <= MOST_CLASSES else 2)

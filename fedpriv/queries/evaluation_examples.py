@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from fedpriv.core.task import TaskSpec
 from fedpriv.models import tasks
 from fedpriv.models.base import Loss
 from fedpriv.models.copies import seeded
+from fedpriv.models.logits import class_logits
 from fedpriv.queries.evaluation_encoding import BINS, CALIBRATION_BINS, EDGES, EvaluationEncoding
 
 _KNOWN_LAYERS = ("torch.nn.modules.", "fedpriv.models.")
@@ -17,11 +18,15 @@ _KNOWN_LAYERS = ("torch.nn.modules.", "fedpriv.models.")
 
 @dataclass(frozen=True)
 class ExampleStatistics:
-    encoding: EvaluationEncoding
+    task: TaskSpec
     loss: Loss
     loss_cap: float
     error_cap: float
     loss_only: bool
+
+    @property
+    def encoding(self) -> EvaluationEncoding:
+        return EvaluationEncoding.of(self.task)
 
     @torch.no_grad()
     def of(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -34,12 +39,15 @@ class ExampleStatistics:
             table[:, 0] = 1.0
             errors = None if self.loss_only else tasks.squared_error(outputs, targets)
         elif kind == "next_token":
-            errors = tasks.next_token_loss(outputs, targets)
-            right = (outputs.argmax(-1) == targets) & ~outputs.amax(-1).isnan()
-            scored, hits = (each.reshape(count, -1).cpu().double().mean(1) for each in (targets >= 0, right))
+            logits, labels = tasks.by_position(outputs, targets, self.task)
+            errors = tasks.next_token_loss(logits, labels)
+            right = (logits.argmax(-1) == labels) & ~logits.amax(-1).isnan()
+            scored, hits = (each.cpu().double().mean(1) for each in (labels >= 0, right))
             table[:] = torch.stack([scored - hits, hits, 1 - scored], dim=1)
         else:
-            self._classify(outputs.reshape(count, -1).cpu(), targets.reshape(count).cpu().long(), found)
+            labels = targets.reshape(count, -1).cpu()
+            labels = labels[:, 0].long() if labels.shape[1] == 1 else labels.argmax(1)
+            self._classify(class_logits(outputs, self.task).cpu(), labels, found)
         reused = errors is not None and self.loss in (tasks.squared_error, tasks.next_token_loss)
         losses = errors if errors is not None and reused else self.loss(outputs, targets)
         shares, capped = _bounded(losses.reshape(count), self.loss_cap)
@@ -52,7 +60,6 @@ class ExampleStatistics:
         return found
 
     def _classify(self, logits: Tensor, labels: Tensor, found: Tensor) -> None:
-        logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
         rows, classes = torch.arange(len(labels)), self.encoding.cells // 2
         most = 2 if self.encoding.kind == "binary" else classes if classes > 1 else logits.shape[1]
         if ((labels < 0) | (labels >= most)).any():

@@ -107,7 +107,8 @@ class ScoreReader:
     unit_scale: float
     loss_is_error: bool
     loss_only: bool
-    """For several labels or soft ones, which `tasks.evaluate` gives only a loss too."""
+    """For targets of another shape than the outputs."""
+    perplexity: bool = True
 
     def read(self, sums: NoisyStatistics, units: float) -> dict[str, Any]:
         weights, details = sums.encoding.weights, dict[str, Any]()
@@ -141,7 +142,7 @@ class ScoreReader:
             sent = loss if self.loss_is_error else encoding.weights("error")
             error = _loss(sums.mean(sent, self.error_cap), self.loss_scale, self.error_cap)
             found["rmse"] = error and MetricEstimate(*(self.unit_scale * math.sqrt(each) for each in error))
-        if encoding.kind == "next_token":
+        if encoding.kind == "next_token" and self.perplexity:
             scored = encoding.weights("table", np.array([1.0, 1.0, 0.0]))
             entropy = sums.mean(encoding.weights("error"), self.error_cap, scored)
             known = entropy.width <= math.log(4)

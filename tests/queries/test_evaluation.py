@@ -209,7 +209,8 @@ def test_a_loss_of_ones_own_and_soft_labels():
     given = problem("classes", UNEVEN)
     given.y = np.eye(5, dtype=np.float32)[given.y]
     exact = tasks.evaluate(given.model, Examples(given.x, given.y), given.task, CPU)
-    assert given.releases(0.0)[0]["scores"] == pytest.approx(exact, rel=1e-3)
+    found = given.releases(0.0)[0]["scores"]
+    assert "accuracy" in exact and {name: found[name] for name in exact} == pytest.approx(exact, rel=1e-3)
 
 
 @pytest.mark.parametrize("value", [1e30, -1e30, np.nan, np.inf])

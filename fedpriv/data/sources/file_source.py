@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 
@@ -135,7 +135,10 @@ class FileSource(ABC):
         if schema is None:
             task, threshold, classes = self.options().task, self.options().threshold, records.classes
         else:
-            task, threshold = schema.task_spec.kind, schema.label.threshold if schema.label else None
+            task, threshold = (
+                cast(Any, schema.task_spec.kind),
+                schema.label.threshold if schema.label else None,
+            )
             classes = schema.class_names
         return units_of(records, regression=task == "regression", threshold=threshold, classes=classes)
 
