@@ -21,6 +21,6 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers finish together."""
     longest = [
         f"test_{name}"
-        for name in ("end_to_end", "agreement", "phases", "docs", "flwr_run", "cluster", "demo")
+        for name in ("end_to_end", "agreement", "hospitals", "phases", "docs", "flwr_run", "cluster", "demo")
     ]
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))

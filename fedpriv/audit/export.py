@@ -43,7 +43,17 @@ MANIFEST, LEDGER, STATEMENT, CONFIG = "manifest.json", "ledger.json", "statement
 MOST_BYTES = 64 << 20
 """Unpacked, for a bundle to be verified."""
 _WORDS = ("trust", "sampling", "noise", "warnings", "not_covered", "beside", "phases")
-_MAY_DIFFER = ("seed", "public_seed", "runtime", "device", "tensorboard", "eval.every")
+_MAY_DIFFER = (
+    "seed",
+    "public_seed",
+    "runtime",
+    "device",
+    "tensorboard",
+    "eval",
+    "phases",
+    "filter_order",
+    "data.infer",
+)
 
 
 def bundle(run: Path, audit: Path | None) -> bytes:

@@ -26,7 +26,7 @@ from fedpriv.report import write_run_report
 from fedpriv.report.tensorboard import logged
 from fedpriv.runs import folder as files
 from fedpriv.runs.folder import Destination
-from fedpriv.runs.run import Run
+from fedpriv.runs.staged import plan_run
 from fedpriv.runs.workload import data_request
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
@@ -45,8 +45,8 @@ def check(subject: Subject) -> dict[str, Any]:
     planter, copy = planter_for(subject.asked), subject.scratch / "planted data"
     try:
         marks, sides = _chosen(subject.asked, planter, copy, subject.generator("leaks"))
-        settings = subject.asked.changed(planter.write(copy, marks))
-        run = Run.from_values(settings.values, Destination(subject.scratch / "planted run"))
+        settings = subject.whole.changed(planter.write(copy, marks))
+        run = plan_run(settings.values, Destination(subject.scratch / "planted run"))
         subject.announce("planted strings and values")
         with run, logged(run, Unwatched()) as watcher:
             RUNTIMES.build(settings.values["runtime"]).execute(run, watcher)

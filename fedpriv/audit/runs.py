@@ -36,7 +36,9 @@ class Subject:
     """The configuration under audit, and the runs made of it so far."""
 
     asked: Settings
-    """As the user gave them, with nothing calibrated."""
+    """As the user gave them, with nothing calibrated, for training alone."""
+    whole: Settings
+    """The same, with the user's own `data.infer` and `eval.scores`."""
     plan: Plan
     workload: Workload
     compose: Compose

@@ -40,12 +40,16 @@ def audit(
     tell: Callable[[str], None] = lambda _: None,
 ) -> Audit:
     """The models that it trains are deleted: each would be one more release."""
-    asked = with_public_seed(Settings(values))
+    whole = with_public_seed(Settings(values)).changed({"phases": None, "filter_order": None})
+    # The attacks are on training. The leak check runs the other phases too.
+    asked = whole.changed(
+        {"eval.scores": "exact", **({"data.infer": "exact"} if "infer" in values["data"] else {})}
+    )
     workload, pictures = load_workload(asked), {}
     with tempfile.TemporaryDirectory(prefix="fedpriv-audit-") as scratch:
         planned = Run(asked, workload, Destination(Path(scratch)))
         plan, scope = planned.plan, planned.job.statement(planned.facts).scope
-        subject = Subject(asked, plan, workload, compose, Path(scratch), tell)
+        subject = Subject(asked, whole, plan, workload, compose, Path(scratch), tell)
         canary_audit.check(plan, options)
         final_model = _FinalModel(subject, options)
         found: dict[str, Any] = {}

@@ -46,7 +46,7 @@ class Display:
         self._scores = ""
         self._scope = Scope()
         self._said: set[str] = set()
-        self._warn = runs_short(run.plan)
+        self._warn, self._planned = runs_short(run.plan), run.has_model
 
     def __enter__(self) -> "Display":
         return self
@@ -70,7 +70,7 @@ class Display:
                 ("", words.beside),
                 ("Phases", words.phases),
                 ("Trust", [words.trust]),
-                ("Noise", words.noise),
+                ("Noise", words.noise if run.has_model else ()),
                 ("Note", notices(words.warnings, words.scope.not_covered)),
                 ("Resumes", [f"after round {run.ledger.rounds:,}"] if run.ledger.rounds else []),
             ],
@@ -80,9 +80,12 @@ class Display:
         run = self._run
         self._scope = scope_of(run.ledger)
         if run.phase.index != run.job.main:
+            if self._progress:
+                self._progress.stop()
             self._table(None, [("Phase", [f"{run.phase.name}: {description}"])])
             return
-        self._table(None, [*self._news(), ("Runs on", [description])])
+        noise = () if self._planned else run.job.statement(run.facts).noise
+        self._table(None, [*self._news(), ("Noise", noise), ("Runs on", [description])])
         self._console.print()
         if self._console.is_terminal:
             columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
@@ -165,7 +168,8 @@ class Display:
     def _report(self) -> None:
         folder = self._run.folder.path
         try:
-            lines = [str(write_run_report(folder)), f"{folder / DIAGNOSTICS_PAGE} is for you alone."]
+            lines = [str(write_run_report(folder))]
+            lines += [f"{folder / DIAGNOSTICS_PAGE} is for you alone."] * (folder / DIAGNOSTICS_PAGE).exists()
         except Exception as error:  # the run's results are safe, and its own error says more
             lines = [f"not written ({error}): try `fedpriv report {folder}`."]
         if not can_draw():
@@ -222,7 +226,11 @@ def score_lines(summary: Mapping[str, Any]) -> list[str]:
         for name in _SCORES
         if name in scores
     ]
-    return [*lines, f"These are private: measured with noise on the {split} set, within ε.", *unseen]
+    return [
+        *lines,
+        f"These are private: measured with noise on the {split} set, within ε. Units count equally.",
+        *unseen,
+    ]
 
 
 def _exceptions(summary: Mapping[str, Any]) -> Sequence[str]:

@@ -36,13 +36,14 @@ def _server(federation: operator.Federation) -> int:
         print(f"Device   {member.name}: {'revoked' if member.revoked else 'online' if online else 'offline'}")
     if job := jobs.current(federation):
         from fedpriv.accounting.ledger import FILE, Ledger
+        from fedpriv.runs.sharing import scope_of
 
         state = "under way" if job.status is None else _ENDINGS.get(job.status, "failed")
         print(f"Run      {job.output}: {state}")
         if (Path(job.output) / FILE).exists():
             with Ledger(Path(job.output) / FILE) as ledger:
                 print(f"         {ledger.rounds:,} of {ledger.run['settings']['rounds']:,} rounds")
-                for guarantee in ledger.guarantees():
+                for guarantee in scope_of(ledger).applied(ledger.guarantees()):
                     print(f"         {guarantee}")
     return 0 if serving else 1
 

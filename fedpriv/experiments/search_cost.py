@@ -20,7 +20,7 @@ def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> lis
     `keys` leave their privacy events as they are; otherwise, and where a run's own noise adapts, their budgets are
     added up, δ included.
     """
-    tried, costs = [_balances(folder) for folder in trials], []
+    tried, costs = [_balances(folder) for folder in trials], list[dict[str, Any]]()
     for name, last in _balances(final).items():
         account, runs = last.account, len(trials) + 1
         delta, method = account.delta, account.accountant
@@ -31,8 +31,13 @@ def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> lis
         else:
             each = max(account.cap or 0, worst.epsilon(), last.epsilon())
             cost = {"epsilon": each * runs, "delta": delta * runs, "method": "basic"}
-        costs.append(cost | {"unit": account.unit, "observers": account.observers})
-    return costs
+        costs.append(cost | {"unit": account.unit, "observers": account.observers, "pool": account.pool})
+    # Held-out units are of the same kind as those that train, so the cost is the larger of the two.
+    for pool in [cost for cost in costs if cost["pool"]]:
+        for cost in costs:
+            if cost["unit"] == pool["unit"]:
+                cost |= {key: max(cost[key], pool[key]) for key in ("epsilon", "delta")}
+    return [cost for cost in costs if not cost.pop("pool")]
 
 
 def _balances(folder: Path) -> dict[str, Balance]:

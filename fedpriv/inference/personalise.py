@@ -16,12 +16,13 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Clients, Examples, FederatedData
+from fedpriv.data.preprocessing.schema import parse_schema
 from fedpriv.data.sources.synthetic import SyntheticClients
 from fedpriv.engines.select import make_trainer
 from fedpriv.inference.stored import TRUST, StoredRun
 from fedpriv.models import tasks
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.workload import Workload, load_data, load_workload
+from fedpriv.runs.workload import Workload, load_data, load_workload, prepare_data
 
 FORMAT = 1
 FILE = "personalisation.json"
@@ -116,13 +117,19 @@ def _workload(run: StoredRun, trust: bool) -> Workload:
         f"The settings of {run.folder} download data. {TRUST}",
     )
     with Ledger(RunFolder(run.folder).ledger) as ledger:
-        fingerprint = ledger.run.get("data")
+        fingerprint, inferred = (
+            ledger.run.get("data"),
+            ledger.run.get("inference", {}).get("shape", {}).get("variables"),
+        )
     model = run.model(trust=trust)
     changed = (
         f"The data is not what {run.folder} trained on, so its held-out examples cannot be found: restore it."
     )
     try:
-        examples = load_data(settings)
+        if inferred:
+            examples = prepare_data(settings).with_schema(parse_schema(run.schema, settings.name("data")))
+        else:
+            examples = load_data(settings)
     except InputError as error:
         raise InputError(f"{changed} Reading it said: {error}") from None
     workload = load_workload(settings, examples, model)

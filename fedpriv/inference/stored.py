@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fedpriv.accounting.accounts import Guarantee
+from fedpriv.accounting.scope import Scope
 from fedpriv.core.components import parse
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
@@ -55,6 +56,10 @@ class StoredRun:
             _require_format(path, values["format"])
             settings = Settings(complete(values)).filled({"public_seed": 0})
             settings.name("data"), settings.name("model")
+            if not all("not_covered" in entry for entry in about["guarantees"]):  # format 1
+                guarantees = tuple(
+                    Scope.stored(files.RunFolder(folder).read(files.STATEMENT), values).applied(guarantees)
+                )
         schema = None
         if (folder / files.SCHEMA).exists():
             with _reading(folder / files.SCHEMA) as path:

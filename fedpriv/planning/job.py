@@ -149,7 +149,8 @@ class Job:
         ]
 
     def statement(self, facts: DataFacts) -> statement.Statement:
-        lines = map(statement.phase_line, self.plans) if len(self.plans) > 1 else ()
+        apart = [bool(phase.population) for phase in self.phases]
+        lines = map(statement.phase_line, self.plans, apart) if len(self.plans) > 1 else ()
         return dataclasses.replace(statement.statement(self.plan, facts), phases=tuple(lines))
 
     def summary(self, status: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -175,13 +176,22 @@ class Job:
 
     def _to_everyone(self, index: int, costs: Iterable[tuple[str, Event]]) -> list[Charge]:
         """For a phase other than the main one, every client of its pool pays, in whichever tier."""
-        pool = _POOL if self.phases[index].population else None
+        pools = (
+            [_POOL]
+            if self.phases[index].population
+            else [None, *[_POOL] * _reads_both(self.plan.settings, self.specs[index])]
+        )
         return [
             Charge(a.name, event, None)
             for unit, event in costs
             for a in self.accounts
-            if (a.unit, a.pool) == (unit, pool)
+            if a.unit == unit and a.pool in pools
         ]
+
+
+def _reads_both(settings: Settings, spec: QuerySpec) -> bool:
+    """Clients hold out encoded examples, so a query of raw records reads those that will be held out too."""
+    return spec.reads_records and bool(settings.values.get("local_hold_out"))
 
 
 def noise_scale(plan: Plan) -> tuple[float, float]:
@@ -219,7 +229,12 @@ def make_job(
             if index != main:
                 clients = phase.population or population
                 own = _side_settings(whole, phase, clients).changed(_share_of(whole, phase, budgets))
-                plans[index] = plan = make_plan(own, layouts[index], clients, clients, name=phase.name)
+                earlier = [at for at in plans if phase.population and _reads_both(settings, specs[at])]
+                beside = tuple(pair for at in earlier for pair in _costs(plans[at]).items())
+                own = own.changed({"filter_order": settings.values.get("filter_order")} if beside else {})
+                plans[index] = plan = make_plan(
+                    own, layouts[index], clients, clients, name=phase.name, others=beside
+                )
                 found = plan.settings.privacy.noise_multiplier, plan.settings.dpsgd.noise_multiplier
                 phases[index] = dataclasses.replace(
                     phase, noise_multiplier=found[0], dpsgd_noise_multiplier=found[1]

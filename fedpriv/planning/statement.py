@@ -114,12 +114,14 @@ def unit_warnings(facts: DataFacts, *, user: bool, record: bool) -> list[str]:
     return [text for applies, text in conditional if applies]
 
 
-def phase_line(plan: Plan) -> str:
-    """Phases compose, so their figures add up to more than the whole."""
+def phase_line(plan: Plan, apart: bool) -> str:
+    """Phases compose, so their figures add up to more than the whole. One that is `apart` composes in parallel."""
     rounds, noise = plan.schedule.rounds, plan.settings.privacy.noise_multiplier
-    line = f"{plan.name}: {rounds:,} round{'s' * (rounds > 1)}"
+    line = f"{plan.name}: {rounds:,} round{'s' * (rounds > 1)}{', on data that never trains,' * apart}"
     if not plan.accounts:
         return line
+    if plan.accounts[0].filter_order:
+        return f"{line} with the budget that the other phases leave"
     alone = forecast(dataclasses.replace(plan, others=()))[0]
     return f"{line} at noise multiplier {noise:.4g}; alone, at most {_brief(alone)}"
 

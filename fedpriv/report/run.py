@@ -13,14 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.accounting.accounts import Balance, guarantees_of, pooled, unit_in_words, with_exceptions
+from fedpriv.accounting.accounts import (
+    Balance,
+    Guarantee,
+    guarantees_of,
+    pooled,
+    unit_in_words,
+    with_exceptions,
+)
 from fedpriv.accounting.scope import ARTIFICIAL, Scope
 from fedpriv.planning.statement import spending_lines
 from fedpriv.report import budgets, run_figures
 from fedpriv.report.figures import BLUE, GREEN, RED
 from fedpriv.report.page import can_draw, settings_rows, write_page
-from fedpriv.report.record import RunRecord
-from fedpriv.runs.folder import DIAGNOSTICS_PAGE, REPORT
+from fedpriv.report.record import RunRecord, read_json
+from fedpriv.report.statistics import write_statistics_report
+from fedpriv.runs.folder import DIAGNOSTICS_PAGE, REPORT, STATISTICS
 
 _SCORES = ("accuracy", "perplexity", "rmse", "loss")
 _UNUSED_BY_PATE = ("server", "sampler", "codec", "clip", "noise", "dpsgd", "tiers", "spending", "cohort")
@@ -35,6 +43,10 @@ _STATUS = {
 def write_run_report(folder: Path, *, diagnostics: bool = True) -> Path:
     """Write `report.html` in a run's folder, and beside it `diagnostics.html`, which `diagnostics=False` removes."""
     record = RunRecord.read(Path(folder))
+    if findings := read_json(record.path / STATISTICS):
+        guarantees = [Guarantee(**entry) for entry in record.summary.get("guarantees", ())]
+        if guarantees:
+            return write_statistics_report(record.path, findings, guarantees, findings["notes"])
     context = run_context(record)
     report = write_page(record.path / REPORT, "run.html", **context)
     if diagnostics:

@@ -204,7 +204,7 @@ class Run:
         self._coordinator = Coordinator(self.phase, self.ledger, self._secret, hooks)
 
     def _scores(self, state: ServerState, number: int) -> dict[str, float]:
-        if self._evaluation is not None:
+        if self._evaluation is not None or not self.has_model:
             return {}
         due = number % self.plan.settings.eval.every == 0 or number == self.plan.schedule.rounds
         return (

@@ -111,9 +111,13 @@ def _noise(job: Job) -> float:
 
 
 def _phase(settings: Settings, held: HeldOut) -> dict[str, Any]:
-    """Units that never train have the whole budget to themselves. A device's ledger knows of no such units."""
-    unit, local = settings.privacy.unit or "user", settings.eval.on == "clients"
-    apart = not local and (not held.shared or unit == "record")
+    """Units that never train have the budget to themselves, less any statistics that read them."""
+    unit = settings.privacy.unit or "user"
+    # Which records a client keeps out follows from the schema. If that was released, one filter must hold both sides.
+    adaptive = settings.eval.on == "clients" and len(settings.values.get("phases") or ()) > 1
+    apart = not held.shared or (
+        unit == "record" and (not adaptive or bool(settings.values.get("filter_order")))
+    )
     return {
         "name": PHASE,
         "query": {"name": PHASE, "unit": list(held.label_unit), "loss_cap": settings.eval.loss_cap},

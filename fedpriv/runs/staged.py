@@ -52,7 +52,7 @@ class StagedRun(Run):
         self, settings: Settings, raw: RawData, inference: Inference, destination: Destination
     ) -> None:
         """`settings` say where it runs. Once the statistics are done, they are the planned ones that were stored."""
-        self._raw, self.inference = raw, inference
+        self._raw, self.inference, self.folder = raw, inference, RunFolder(destination.path)
         self._where = {key: settings.values[key] for key in ("runtime", "device")}
         planned = inference.done and not inference.describes
         super().__init__(*self._stage(settings if planned else None), destination)
@@ -78,10 +78,9 @@ class StagedRun(Run):
         return super().next_phase()
 
     def _write_statistics(self) -> None:
-        found = {
-            "format": files.FORMAT,
-            **statistics.findings(self.inference.shape, self.inference.releases[-1]),
-        }
+        shape, released = self.inference.shape, self.inference.releases[-1]
+        found = {"format": files.FORMAT, **statistics.findings(shape, released)}
+        found["notes"] = statistics.schema_notes(shape, released)
         self.folder.write(files.STATISTICS, json.dumps(found, indent=1, ensure_ascii=False))
         self.folder.write(files.SCHEMA, json.dumps(self.schema().as_json(), indent=1, ensure_ascii=False))
 
@@ -109,7 +108,9 @@ class StagedRun(Run):
         if not inference.shape["variables"]:
             return settings, self._raw.workload(settings, None)
         workload = self._raw.workload(settings, self.schema())
-        notes = (*workload.data.notes, *statistics.schema_notes(inference.shape, released))
+        # Private ranges leave out the tails by design, so values beyond them are nothing to check.
+        read = (note for note in workload.data.notes if "fell outside" not in note)
+        notes = (*read, *statistics.schema_notes(inference.shape, released))
         return settings, dataclasses.replace(workload, data=dataclasses.replace(workload.data, notes=notes))
 
     def schema(self) -> Schema:
@@ -123,7 +124,11 @@ class StagedRun(Run):
 
     def _make_job(self, settings: Settings) -> Job:
         if not self.has_model:
-            settings = settings.changed({"clip.shares": None} if "shares" in settings.values["clip"] else {})
+            unknown: dict[str, Any] = {"clip.shares": None} if "shares" in settings.values["clip"] else {}
+            counts = inferring.needs_client_size(settings) or (
+                self.inference.describes and settings.record_budget
+            )
+            settings = settings.changed(unknown | ({"dpsgd.client_size": 1.0} if counts else {}))
         elif not any(phase.get("held_out") for phase in settings.values["phases"]):
             # Whether to score privately was settled before anything was spent, and has its account in the ledger.
             settings = settings.changed({"eval.scores": self.inference.asked["eval"]["scores"]})
@@ -137,11 +142,6 @@ class StagedRun(Run):
 
     def _inputs(self) -> Mapping[str, Mapping[str, Any]]:
         return self.inference.inputs
-
-    def _units(self, settings: Settings) -> int:
-        """Until the statistics have counted them, the clients' sizes are not known."""
-        private = not self.has_model and inferring.needs_client_size(settings)
-        return self._raw.clients.population if private else super()._units(settings)
 
     def _held_out(self) -> HeldOut | None:
         held, data = self._raw.held_out, self.workload.data

@@ -18,12 +18,14 @@ from fedpriv.federation.messages import Request
 from fedpriv.mechanisms import bounded, clipping
 from fedpriv.mechanisms.noise.distributions import GaussianNoise
 from fedpriv.queries import QUERIES
+from fedpriv.queries.per_record import PerRecord
 from fedpriv.runs.folder import Destination
 from fedpriv.runs.pate import PateRun
 from fedpriv.runs.run import Run
 from tests.mechanisms.test_contract import claimed_multiplier, weakened
 from tests.queries import own
-from tests.support import values
+from tests.runs.test_staged import staff, staged
+from tests.support import finish, values
 
 FEATURES = 400
 SMALL = (
@@ -35,11 +37,19 @@ SMALL = (
     "train.engine=loop",
 )
 MODES = ("central", "local", "distributed", "local_dpsgd")
+TRAINS = {"query": {"name": "training"}}
 JOBS = {
     "training": ([], 0),
     "mean": ([own.MEAN | {"clip_norm": 0.01}, own.TWO_PHASES[1]], 0),
     "centred": (own.TWO_PHASES, 1),
     "remembering": (own.REMEMBERING, 0),
+    "evaluation": (
+        [
+            own.TWO_PHASES[1] | TRAINS,
+            {"name": "e", "query": {"name": "evaluation"}, "budget_share": 0.5, "clip_norm": 0.01},
+        ],
+        1,
+    ),
 }
 """For each query, a job and its place in it."""
 
@@ -52,7 +62,9 @@ def holding(records, sign=1.0, population=20):
 
 
 def summed(phase, clients, seed, count=1):
-    start = opening(phase, {"mean": torch.ones(FEATURES)})
+    start = opening(
+        phase, {"mean": torch.ones(FEATURES), "weights": torch.linspace(-1, 1, 10 * FEATURES + 10).flip(0)}
+    )
     job = ClientJob(phase, clients, SecretStream.create(seed), torch.device("cpu"))
     request = Request(1, "train", np.arange(count), {}, phase.query.broadcast(start.server), start.mechanism)
     return ClientStep(job).handle(request, {}), start.mechanism, phase.streams(job.secret, 1)
@@ -87,7 +99,7 @@ def check_contract(folder, query, mode):
 
 
 def test_no_query_is_left_out():
-    assert set(QUERIES.classes) == set(JOBS)
+    assert set(QUERIES.classes) == {*JOBS, "statistics"}
 
 
 @pytest.mark.parametrize(
@@ -107,6 +119,31 @@ def test_the_contract_catches_a_planted_bug(tmp_path, monkeypatch, mode, bug):
         monkeypatch.setattr(GaussianNoise, "draw", weakened(GaussianNoise.draw, 0.9 * (bug != "no noise")))
     with pytest.raises(AssertionError):
         check_contract(tmp_path, "mean", mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_step_of_the_statistics_keeps_the_contract(tmp_path, mode):
+    data = staff(tmp_path / "staff.csv", 1000, planted=30)
+    whole = ("partition=iid", "client=4", "secagg=none") if mode == "local_dpsgd" else ()
+    budget = f"privacy.epsilon={900 if mode == 'local' else 4}"
+    run = finish(staged(tmp_path / "run", *data, *whole, f"privacy={mode}", budget, "rounds=1"))
+    for index in range(3):
+        job = run.client_job(index)
+        assert isinstance(job.phase.query, PerRecord) == (mode == "local_dpsgd")
+
+        def alone(*rows, clients=job.clients):
+            offsets = np.minimum(np.arange(clients.population + 1), 1) * len(rows)
+            return dataclasses.replace(clients, order=np.array(rows, np.int64), offsets=offsets)
+
+        nothing, event = seen(job.phase, alone())
+        # A planted row and an ordinary one; for a user, hundreds of rows too.
+        held = [(0,), (500,), *[range(400)] * (mode != "local_dpsgd")]
+        moved = max(np.linalg.norm(seen(job.phase, alone(*rows))[0] - nothing) for rows in held)
+        draws = np.concatenate(
+            [seen(job.phase, alone(), seed)[0] for seed in range(1 + 8000 // len(nothing))]
+        )
+        furthest = moved * (2 if mode == "local" else 1)  # another user's vector could point the other way
+        assert 0.96 <= draws.std() / furthest / claimed_multiplier(event) <= 1.5
 
 
 def test_a_teacher_moves_each_of_the_vote_s_counts_by_one_vote_whatever_it_hands_in(tmp_path):
