@@ -19,6 +19,6 @@ task: auto  # classification, regression or next_token
 size: null  # pixels a side; null keeps the size of the first image
 mean: null  # public constants for (x - mean) / std; null is 127.5 for images, and inferred for arrays
 std: null  # null is 63.75 for images
-tokens: auto  # character or word; auto is characters for next_token, and words otherwise
+tokens: auto  # character or word; auto is characters for next_token, and otherwise words, or characters in scripts with no spaces
 length: 64  # tokens in an example
 vocabulary_size: 2000  # the commonest tokens to keep

@@ -10,6 +10,6 @@ task: auto  # classification, regression or next_token
 shape: null  # of one example; null reads 784 numbers as [1, 28, 28]
 mean: null  # public constants for (x - mean) / std; null infers them
 std: null  # set it with mean
-tokens: auto  # character or word; auto is characters for next_token, and words otherwise
+tokens: auto  # character or word; auto is characters for next_token, and otherwise words, or characters in scripts with no spaces
 length: 64  # tokens in an example
 vocabulary_size: 2000  # the commonest tokens to keep

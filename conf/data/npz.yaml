@@ -1,7 +1,8 @@
-# A NumPy archive of x, y and user, or of x_train, x_test and so on.
+# A NumPy archive of x, y and user, or of splits such as x_train and x_test, or train_images and test_images.
 name: npz
 path: null  # the .npz file
 test_path: null  # a separate test set, in the same form
+test_split: auto  # the archive's own split to score on, such as val; auto is test, or else val; null takes none
 test_fraction: 0.2  # held out for scoring when there is no test set
 hold_out: users  # whole users, or rows: that share of the examples, whoever holds them
 schema: null  # a public schema.json; null infers one

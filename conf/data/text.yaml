@@ -18,6 +18,6 @@ pattern: "*"  # the files to read in a folder
 folders: users  # what each file or folder in data.path stands for: users, classes or none
 drop_users: []  # user ids to leave out
 task: auto  # classification, regression or next_token
-tokens: auto  # character or word; auto is characters for next_token, and words otherwise
+tokens: auto  # character or word; auto is characters for next_token, and otherwise words, or characters in scripts with no spaces
 length: 64  # tokens in an example
 vocabulary_size: 2000  # the commonest tokens to keep

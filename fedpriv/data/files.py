@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.data.databases import refuse_database
 
 MIB = 2**20
 MOST_ARRAY_BYTES = 4096 * MIB
@@ -34,6 +35,7 @@ def existing(key: str, value: str | None) -> Path:
     require(bool(value), f"{key} is missing: give the path of your data.")
     path = Path(str(value)).expanduser()
     require(path.exists(), f"{key}={value} does not exist: check the path, which starts from {Path.cwd()}.")
+    refuse_database(path)
     return path
 
 
@@ -75,14 +77,17 @@ def plain_name(file: Path) -> Path:
 
 def read_bytes(file: Path, check: Callable[[int, int], None]) -> bytes:
     """A file's content, unpacked if it is gzipped. `check(packed, unpacked)` sees the sizes as they grow."""
+    refuse_database(file)
     try:
         check(size := file.stat().st_size, size)
         with file.open("rb") as raw:
             if raw.peek(2)[:2] != _GZIP_MAGIC:
                 return raw.read()
-            pieces, unpacked = [], 0
+            pieces, unpacked = list[bytes](), 0
             with gzip.open(raw) as stream:
                 while piece := stream.read(4 * MIB):
+                    if not pieces:
+                        refuse_database(file, piece)
                     check(raw.tell(), unpacked := unpacked + len(piece))
                     pieces.append(piece)
             return b"".join(pieces)

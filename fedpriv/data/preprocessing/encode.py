@@ -11,7 +11,7 @@ from fedpriv.data.files import check_size
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Hashed, Schema
 from fedpriv.data.preprocessing.subwords import SubwordEncoder
-from fedpriv.data.preprocessing.tokens import VocabularyEncoder
+from fedpriv.data.preprocessing.tokens import VocabularyEncoder, doubts
 from fedpriv.data.tabular.words import category_key, compact_key, listed
 
 
@@ -38,11 +38,14 @@ def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool
                 schema.vocabulary, schema.tokens, schema.input_shape[0], hashed.buckets, hashed.kept
             )
         )
-        if schema.task == "next_token" and labelled:
+        if windowed := schema.task == "next_token" and labelled:
             x, y, origins = encoder.windows(inputs)
+        else:
+            x = encoder.prompts(inputs) if schema.task == "next_token" else encoder.beginnings(inputs)
+        notes += [] if schema.tokens == "subword" else doubts(inputs, x, schema.tokens)
+        if windowed:
             groups = origins if groups is None else groups[origins]
             return Examples(x, y, None if owners is None else owners[origins], groups=groups)
-        x = encoder.prompts(inputs) if schema.task == "next_token" else encoder.beginnings(inputs)
     y = (
         _targets(records, schema)
         if labelled

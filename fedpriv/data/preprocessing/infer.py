@@ -8,9 +8,11 @@ import numpy as np
 from annotated_types import Interval
 
 from fedpriv.core.errors import require
+from fedpriv.data.base import RULES
 from fedpriv.data.preprocessing import tokens
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.tokens import TokenUnit
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.words import compact_key, natural_order
 
@@ -39,9 +41,16 @@ class InferenceOptions:
     typed_labels: bool = False
     """People typed them, so `Spam` and `spam` are one class."""
     tokenizer: str | None = None
+    rules: int = RULES
 
     def __post_init__(self) -> None:
         require((self.mean is None) == (self.std is None), "data.mean and data.std go together: set both.")
+
+    def token_unit(self, task: str) -> TokenUnit:
+        """It follows from the settings alone."""
+        if self.tokens != "auto":
+            return self.tokens
+        return "character" if task == "next_token" else "word" if self.rules == 1 else "any_script"
 
 
 @dataclass(frozen=True)
@@ -122,10 +131,10 @@ def _classes(parts: list[Records | None], options: InferenceOptions) -> list[str
 def _text(records: Records, options: InferenceOptions, task: str) -> dict[str, Any]:
     if options.tokenizer:
         return {"input_shape": (options.length,), "tokens": "subword", "tokenizer": options.tokenizer}
-    usual: tokens.TokenUnit = "character" if task == "next_token" else "word"
-    unit = usual if options.tokens == "auto" else options.tokens
+    unit = options.token_unit(task)
     vocabulary = tokens.commonest(records.inputs, unit, options.vocabulary_size)
-    return {"input_shape": (options.length,), "tokens": unit, "vocabulary": vocabulary}
+    version = FORMAT if unit == "any_script" else 1
+    return {"format": version, "input_shape": (options.length,), "tokens": unit, "vocabulary": vocabulary}
 
 
 def _array(records: Records, options: InferenceOptions, task: str) -> dict[str, Any]:

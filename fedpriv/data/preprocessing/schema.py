@@ -234,6 +234,8 @@ class Schema(_SchemaEntry):
             known = self.tokenizer if self.tokens == "subword" else self.vocabulary or self.hashed_vocabulary
             whole = bool(self.tokens and known) and len(self.input_shape) == 1
             require(whole, "text needs tokens, a vocabulary and a length as input_shape")
+        overlapping = self.tokens == "any_script" and self.task == "next_token"
+        require(not overlapping, "any_script tokens overlap, so next_token needs character or word")
         return self
 
     @property

@@ -4,26 +4,65 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any, Literal
 
 import numpy as np
+import regex
 
 from fedpriv.core.task import NO_TARGET, PADDING
 from fedpriv.data.files import check_size
 from fedpriv.data.preprocessing.hashing import bucket
 
-TokenUnit = Literal["character", "word"]
+TokenUnit = Literal["character", "word", "any_script"]
 
 RESERVED = ("<padding>", "<unknown>", "<start>")
 UNKNOWN, START = 1, 2
 _WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
+_IDEOGRAPH = r"[\p{Han}\p{Yi}]"
+_UNSPACED = r"[\p{Hiragana}\p{Katakana}\u30fc\uff70\p{Line_Break=Complex_Context}]"
+"""Kana, Thai, Lao, Khmer, Burmese and the like: scripts without spaces, whose characters are sounds."""
+_LETTER = rf"[\w--{_IDEOGRAPH}--{_UNSPACED}]"
+_PIECE = regex.compile(rf"({_UNSPACED}+)|({_LETTER}+(?:'{_LETTER}+)*|\S\p{{M}}*)", regex.V1)
+_CHARACTER = regex.compile(r".\p{M}*")
+_SENTENCE = regex.compile(rf"[{_IDEOGRAPH}{_UNSPACED}]{{6}}", regex.V1)
+_MANY_UNKNOWN = 0.3
 
 
 def split(text: str, unit: TokenUnit) -> Sequence[str]:
-    """Characters keep their case. Words are lower-cased, and each punctuation mark is one."""
+    """Characters keep their case. Words are lower-cased, and each punctuation mark is one.
+
+    `any_script` gives words, with their combining marks, where a script has spaces. Where it has none, it gives
+    each ideograph, and each overlapping pair of other characters.
+    """
     text = unicodedata.normalize("NFC", text)
-    return text if unit == "character" else _WORD.findall(text.lower().replace("’", "'"))
+    if unit == "character":
+        return text
+    text = text.lower().replace("’", "'")
+    if unit == "word" or text.isascii():
+        return _WORD.findall(text)
+    tokens: list[str] = []
+    for run, word in _PIECE.findall(text):
+        pairs = run and [first + second for first, second in pairwise(_CHARACTER.findall(run))]
+        tokens += pairs or [run or word]
+    return tokens
+
+
+def doubts(texts: Sequence[str], ids: np.ndarray, unit: TokenUnit) -> list[str]:
+    """For the terminal: signs that `ids`, the encoded texts, keep little of them."""
+    unknown = int(np.count_nonzero(ids == UNKNOWN))
+    share, notes = unknown / max(1, unknown + int(np.count_nonzero(ids > START))), []
+    if share > _MANY_UNKNOWN:
+        notes.append(
+            f"Check the vocabulary: {share:.0%} of the tokens are unknown to it, and all look alike to the model. "
+            "Train with a larger data.vocabulary_size, other data.tokens, or a data.schema that suits these texts."
+        )
+    if unit == "word" and sum(bool(_SENTENCE.search(text, 0, 200)) for text in texts) > len(texts) / 4:
+        notes.append(
+            "Check the tokens: these texts have no spaces, so `word` takes whole phrases for words. Train with "
+            "data.tokens=auto or character, or with `tokens: any_script` in the schema."
+        )
+    return notes
 
 
 def commonest(texts: Iterable[str], unit: TokenUnit, size: int) -> tuple[str, ...]:

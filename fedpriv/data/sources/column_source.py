@@ -1,11 +1,10 @@
-"""What tables and text share: columns that are read beside the inputs, and the rules that they are read by."""
+"""What tables and text share: columns that are read beside the inputs."""
 
-import copy
 import logging
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from fedpriv.data.base import RULES, DataRequest, FederatedData
+from fedpriv.data.base import DataRequest, FederatedData
 from fedpriv.data.sources.file_source import FileSource
 
 
@@ -13,19 +12,15 @@ from fedpriv.data.sources.file_source import FileSource
 class ColumnSource(FileSource):
     unit: str | int | None = None
 
-    rules: ClassVar[int] = RULES
     tier_column: ClassVar[str | int | None] = None
-    """Neither is a `data.` setting: `under` and `with_tier_column` give a copy that has its own."""
-
-    def under(self, rules: int) -> Self:
-        return self._with("rules", rules)
+    """It is no `data.` setting: `with_tier_column` gives a copy that has its own."""
 
     def with_tier_column(self, name: str | int | None) -> Self:
         """Its training records answer `column(name)`, and that column is no feature."""
         return self._with("tier_column", name)
 
     def load(self, request: DataRequest) -> FederatedData:
-        data = FileSource.load(self.under(request.rules), request)
+        data = FileSource.load(self, request)
         for note in data.notes:
             if request.rules == 1 and "data.charset" in note:
                 logging.getLogger(__name__).warning(
@@ -39,8 +34,3 @@ class ColumnSource(FileSource):
         """By the setting that names each."""
         named = {"data.unit": self.unit, "tiers.column": self.tier_column}
         return {setting: name for setting, name in named.items() if name is not None}
-
-    def _with(self, attribute: str, value: object) -> Self:
-        changed = copy.copy(self)
-        object.__setattr__(changed, attribute, value)
-        return changed

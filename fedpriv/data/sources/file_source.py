@@ -1,5 +1,6 @@
 """The one pipeline for the user's own files: read records, make clients, infer a schema, and encode."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
@@ -12,7 +13,7 @@ import numpy as np
 from fedpriv.core.bounds import FractionOrZero
 from fedpriv.core.errors import InputError, require
 from fedpriv.data import legacy
-from fedpriv.data.base import DataRequest, Examples, FederatedData, Partition
+from fedpriv.data.base import RULES, DataRequest, Examples, FederatedData, Partition
 from fedpriv.data.files import existing, train_and_test
 from fedpriv.data.placement import Units, place
 from fedpriv.data.preprocessing.encode import encode, encode_locally
@@ -44,6 +45,8 @@ class FileSource(ABC):
     name: ClassVar[str]
     tabular: ClassVar[bool] = False
     """If so, test records need no user."""
+    rules: ClassVar[int] = RULES
+    """It is no `data.` setting: `under` gives a copy that has its own."""
 
     path: str | None = None
     test_path: str | None = None
@@ -84,6 +87,9 @@ class FileSource(ABC):
         require(name is None, f"data={self.name} has no columns for tiers.column: give tiers.of_user.")
         return self
 
+    def under(self, rules: int) -> Self:
+        return self._with("rules", rules)
+
     def own_schema(self) -> Schema | None:
         return read_schema(self.schema, self.name) if self.schema else None
 
@@ -107,7 +113,9 @@ class FileSource(ABC):
         )
 
     def load(self, request: DataRequest) -> FederatedData:
-        return self._load_by_position(request) if request.rules == 1 else self.encoded(self.prepare(request))
+        if request.rules == 1:
+            return self.under(1)._load_by_position(request)
+        return self.encoded(self.prepare(request))
 
     def encoded(self, prepared: PreparedRecords) -> FederatedData:
         """Without a schema of its own, it infers one exactly, from the records that train."""
@@ -129,6 +137,11 @@ class FileSource(ABC):
             f"No training record fits the schema. {needs}: correct the labels, data.task or data.schema.",
         )
         return replace(data, caveats=(*data.caveats, *caveats, *[_INFERRED_TABLE] * schema.inferred))
+
+    def _with(self, attribute: str, value: object) -> Self:
+        changed = copy.copy(self)
+        object.__setattr__(changed, attribute, value)
+        return changed
 
     def _units(self, records: Records, schema: Schema | None) -> Units:
         """A partition may go by the task and the classes only as far as they are public."""

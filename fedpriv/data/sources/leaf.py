@@ -18,6 +18,7 @@ from fedpriv.data.sources.file_source import FileSource
 
 MOST_FILE_BYTES = 1024 * MIB
 _FEMNIST_SHAPE = (1, 28, 28)
+_SENT140_SIDES = ("training", "test")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Leaf(FileSource):
         size = 0
         for file in files:
             for user, x, y in _users(file, labelled):
-                if (found := _texts(x, file)) is None:
+                if (found := _texts(x, file, self.rules)) is None:
                     arrays.append(_numbers(x, file))
                     size += arrays[-1].nbytes
                 else:
@@ -89,9 +90,14 @@ def _users(file: Path, labelled: bool) -> Iterator[tuple[str, list[Any], list[An
             yield user, x, y if labelled and y else []
 
 
-def _texts(x: list[Any], file: Path) -> list[str] | None:
-    """`None` for numbers. Sent140 gives a tweet as a list of fields, the last of which is its text."""
-    texts = [item[-1] if isinstance(item, list) and item else item for item in x]
+def _text_field(fields: list[Any], rules: int) -> Any:
+    """A tweet of Sent140 is its id, date, query, author and text, and then the file that it came from."""
+    return fields[4 if rules > 1 and len(fields) == 6 and fields[5] in _SENT140_SIDES else -1]
+
+
+def _texts(x: list[Any], file: Path, rules: int) -> list[str] | None:
+    """`None` for numbers."""
+    texts = [_text_field(item, rules) if isinstance(item, list) and item else item for item in x]
     if not all(isinstance(text, str) for text in texts):
         return None
     require(

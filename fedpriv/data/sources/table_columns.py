@@ -9,7 +9,7 @@ from fedpriv.core.errors import InputError, one_of, require
 from fedpriv.data.base import RULES
 from fedpriv.data.files import check_charset
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
-from fedpriv.data.preprocessing.schema import DateOrder, DecimalMark, Measure, Schema, TableEncoding
+from fedpriv.data.preprocessing.schema import Category, DateOrder, DecimalMark, Measure, Schema, TableEncoding
 from fedpriv.data.preprocessing.table_records import ColumnRoles, TableRecords, prepare, roles_in
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells, join_cells, read_cells
@@ -94,6 +94,7 @@ def read_files(
             charset=table.charset,
             sheet=None if table.sheet is None else str(table.sheet),
             by_row=rules > 1 and labelled,
+            semicolons=rules > 1 and not (schema and _spells_semicolons(schema)),
         )
         if not parts and schema is None:
             roles = _from_settings(table, cells, len(files), extra)
@@ -118,6 +119,12 @@ def read_files(
         given=given,
         settled=settled,
     )
+
+
+def _spells_semicolons(schema: Schema) -> bool:
+    """Release 0.1 kept a row's closing semicolon in its last cell, and so in the schema."""
+    columns = [schema.class_names, *(f.categories for f in schema.features if isinstance(f, Category))]
+    return any(names and all(name.endswith(";") for name in names) for names in columns)
 
 
 def _found(cells: Cells, value: Any, setting: str) -> list[str]:

@@ -114,8 +114,9 @@ class TextFiles(ColumnSource):
         wanted = {role: column for role, column in chosen.items() if column is not None}
         kind = self._format(file)
         if kind == "table":
+            current = self.rules > 1
             return text_formats.from_table(
-                file, wanted, self.names, self.separator, self.charset, self.rules > 1 and labelled
+                file, wanted, self.names, self.separator, self.charset, current and labelled, current
             )
         content = read_text(file, MOST_TEXT, self.charset)
         if kind == "jsonl":

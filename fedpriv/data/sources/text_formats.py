@@ -30,11 +30,18 @@ def from_table(
     separator: str | None,
     charset: str | None,
     by_row: bool,
+    semicolons: bool,
 ) -> Texts:
     from fedpriv.data.tabular.cells import read_cells
 
     table = read_cells(
-        file, names=names, expected=list(wanted.values()), separator=separator, charset=charset, by_row=by_row
+        file,
+        names=names,
+        expected=list(wanted.values()),
+        separator=separator,
+        charset=charset,
+        by_row=by_row,
+        semicolons=semicolons,
     )
     columns = {role: table.columns[table.find(name, _setting(role))].texts() for role, name in wanted.items()}
     return Texts(columns, table.notes)

@@ -90,12 +90,14 @@ def read_cells(
     charset: str | None = None,
     sheet: str | None = None,
     by_row: bool = True,
+    semicolons: bool = True,
 ) -> Cells:
     """A CSV, TSV, Parquet or xlsx file, gzipped or not, told apart by content. Cells are stripped, no more.
 
     `names` name the columns in order, unless the file's header holds those same names. `header` says whether
     there is one (`None`: find out). `expected` are names known to be in it, which help to find it. With
-    `by_row`, whether a row below the header is data depends on that row alone.
+    `by_row`, whether a row below the header is data depends on that row alone. With `semicolons`, one that
+    ends every row is no part of the last cell.
     """
     name = path.name
     data = read_bytes(path, lambda packed, size: limits.check_size(name, packed, size, limits.FILE_BYTES))
@@ -114,7 +116,7 @@ def read_cells(
             grid, notes = parse_workbook(data, name, sheet, hints), []
         else:
             data, notes = _to_utf8(data, name, charset)
-            grid = parse_delimited(data, name, separator)
+            grid = parse_delimited(data, name, separator, semicolons)
         layout = find_layout(grid, name, header, hints, given, by_row)
         titles, rows, notes = layout.header, layout.data, [*notes, *grid.notes, *layout.notes]
     columns = _name_columns(grid, rows, name, titles, given, notes, hints if by_row else None)

@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.tabular import limits
+from fedpriv.data.tabular import limits, terminators
 from fedpriv.data.tabular.grid import Column, Grid, matches
 from fedpriv.data.tabular.libraries import clevercsv, pa, pa_csv
 from fedpriv.data.tabular.words import listed
@@ -25,8 +25,8 @@ _BLOCK_BYTES = 1 << 24
 _MOST_RAGGED = 100_000
 
 
-def parse_delimited(data: bytes, name: str, separator: str | None = None) -> Grid:
-    """`data` is UTF-8. Only CR and LF end a line."""
+def parse_delimited(data: bytes, name: str, separator: str | None = None, semicolons: bool = True) -> Grid:
+    """`data` is UTF-8. Only CR and LF end a line. With `semicolons`, one may close each row."""
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', data, re.IGNORECASE):
         separator, data = separator or hint[1].decode(), data[hint.end() :]
     require(bool(data) and not data.isspace(), f"{name} is empty: export the table again.")
@@ -36,7 +36,14 @@ def parse_delimited(data: bytes, name: str, separator: str | None = None) -> Gri
     )
     lines = max(data.count(b"\n"), data.count(b"\r"))
     limits.check_shape(name, lines, 1)
-    separator = SEPARATORS.get(separator, separator) if separator else _find_separator(data)
+    bare = (
+        terminators.without_semicolons(data) if semicolons and terminators.ends_in_semicolons(data) else None
+    )
+    separator = SEPARATORS.get(separator, separator) if separator else _find_separator(bare or data)
+    notes = []
+    if bare and separator != ";":
+        data = terminators.one_row_a_line(bare, separator, _usual_width(bare, separator, quoted=True)[0])
+        notes.append(f"{name}: its rows end in a semicolon, which is no part of the last cell.")
     if separator == " ":
         data = _single_spaced(data)
     quoted = b'"' in data and _quotes_enclose_cells(data, name, separator)
@@ -45,7 +52,6 @@ def parse_delimited(data: bytes, name: str, separator: str | None = None) -> Gri
     width = _usual_width(data, separator, quoted)[0]
     limits.check_shape(name, lines, width)
     columns, rows, odd = _parse(data, name, separator, quoted, width)
-    notes = []
     if b'"' in data and not quoted:
         notes.append(f"{name}: quotation marks do not enclose cells, and were read as text.")
     ragged = {row: len(cells) for row, cells in odd.items() if len(cells) < width or any(cells[width:])}

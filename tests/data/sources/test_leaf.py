@@ -37,8 +37,9 @@ def test_sliding_windows_become_the_passage_they_were_cut_from(tmp_path):
     assert "".join(data.task.class_names[token] for token in of_client(data, 0)[1][0] if token >= 0) == line
 
 
-def test_tweets_are_classified_by_their_last_field(tmp_path):
-    tweets = [["1", "Monday", "NO_QUERY", "ann", text] for text in ("good day", "bad")]
+@pytest.mark.parametrize("side", [["training"], ["test"], []])
+def test_tweets_are_classified_by_their_fifth_field(tmp_path, side):
+    tweets = [["1", "Monday", "NO_QUERY", "ann", text, *side] for text in ("good day", "bad")]
     data = load("leaf", path=write(tmp_path / "a.json", shard(ann=(tweets, [4, 0]))), test_fraction=0)
     assert data.schema["vocabulary"] == ["bad", "day", "good"]
     assert data.clients.y.tolist() == [1, 0]
