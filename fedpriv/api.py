@@ -1,6 +1,5 @@
 """The Python interface: `fedpriv.run` trains a model privately, and `fedpriv.load` opens a trained one."""
 
-import copy
 import hashlib
 import os
 import warnings
@@ -23,7 +22,9 @@ from fedpriv.data.sources.in_memory import gather
 from fedpriv.inference.stored import StoredRun
 from fedpriv.inference.trained import TrainedModel
 from fedpriv.models.base import brief
+from fedpriv.models.copies import copied
 from fedpriv.models.custom_metrics import given_metrics, per_example
+from fedpriv.models.weight_types import in_float32, in_types_of
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import METRICS, Destination
 from fedpriv.runs.own_task import Kind, find_task
@@ -89,7 +90,7 @@ def run(
         RunError: If the run fails. Its committed rounds are kept.
     """
     one_of("task", task, ("classification", "regression", "next_token"))
-    model, scores = _copied(model), given_metrics(metrics)
+    given, model, scores = model, _copied(model), given_metrics(metrics)
     own_loss = None if loss is None else per_example(loss)
     values, destination = _launch(settings, output, resume)
     spec, gathered = find_task(model, gather(clients, test, values.get("rules", RULES)), loss, task)
@@ -110,7 +111,7 @@ def run(
     _execute(job, verbose)
     summary = job.summary
     return Result(
-        workload.model_with(job.weights).cpu().eval(),
+        in_types_of(given, workload.model_with(job.weights).cpu().eval()),
         tuple(Guarantee(**entry) for entry in summary["guarantees"]),
         job.folder.lines(METRICS),
         summary["scores"],
@@ -208,11 +209,12 @@ def _copied(model: nn.Module) -> nn.Module:
         "Some of the model's weights have no shape yet: run the model once on an example first.",
     )
     try:
-        return copy.deepcopy(model).cpu()
+        model = copied(model).cpu()
     except Exception as error:
         raise InputError(
             f"The model cannot be copied ({brief(error)}): remove the attribute that copy.deepcopy fails on."
         ) from error
+    return in_float32(model)
 
 
 def _name(thing: Any) -> str | None:

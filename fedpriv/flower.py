@@ -1,6 +1,5 @@
 """fedpriv in Flower apps: its simulation for `flwr run`, and its strategy and client for an app of your own."""
 
-import copy
 import functools
 import json
 import os
@@ -16,7 +15,7 @@ import numpy as np
 from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Result
 from torch import Tensor, nn
 
 from fedpriv.config.compose import compose, key_of
@@ -33,7 +32,9 @@ from fedpriv.deploy.device.session import Device, Session
 from fedpriv.deploy.server import planning
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Reply, Request
+from fedpriv.models.copies import copied
 from fedpriv.models.custom_metrics import per_example
+from fedpriv.models.weight_types import in_float32
 from fedpriv.planning.settings import Settings
 from fedpriv.report.tensorboard import logged, require_tensorboard
 from fedpriv.runs.folder import Destination
@@ -48,8 +49,10 @@ __all__ = ["add_client", "client_app", "make_strategy", "server_app"]
 _Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def make_strategy(model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None) -> Strategy:
+def make_strategy(model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None) -> PrivateStrategy:
     """A strategy that trains a copy of `model` privately on the nodes. Run it with `.start(grid)`.
+
+    Its `trained_model()` then returns that copy, converted as it was trained.
 
     Args:
         model: With the first weights. It takes a batch of inputs and returns one tensor.
@@ -64,6 +67,7 @@ def make_strategy(model: nn.Module, test: Any, *settings: str, loss: _Loss | Non
     require(values["client"] is not None, 'Give the number of nodes, as "client=3".')
     values |= {"data": {"name": "python"}, "model": {"name": "custom", "_target_": type(model).__name__}}
     chosen = with_public_seed(planning.for_population(values, values["client"]))
+    model = in_float32(copied(model))
     task, held_out = _fitted(model, test, loss)
     sample = ArrayClients.from_owners(held_out.x, held_out.y, np.zeros(len(held_out.y), np.int64), 1)
     workload = load_workload(chosen, FederatedData(sample, held_out, task), model, loss and per_example(loss))
@@ -89,6 +93,7 @@ def add_client(
         loss: As the strategy's.
         policy: Changes to the folder's policy, such as `{"epsilon": 8}`.
     """
+    model = in_float32(copied(model))
 
     def step(configuration: str, context: Context) -> Session:
         folder, held = Path(state(context)), _fitted(model, data(context), loss)[1]
@@ -113,7 +118,7 @@ class _Displayed(PrivateStrategy):
 
 
 def _fitted(model: nn.Module, data: Any, loss: _Loss | None) -> tuple[TaskSpec, Examples]:
-    task, gathered = find_task(copy.deepcopy(model).cpu(), gather([data], None), loss, None)
+    task, gathered = find_task(copied(model).cpu(), gather([data], None), loss, None)
     return task, Examples(gathered.train.x, gathered.train.y, groups=gathered.train.groups)
 
 

@@ -121,7 +121,7 @@ def test_batchnorm_is_refused_or_converted_in_a_copy(tmp_path):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(InputError, match="convert_batchnorm"):
-        run(tmp_path, model)
+        run(tmp_path, model, privacy="central")
     result = run(tmp_path, model, convert_batchnorm=True, privacy="local_dpsgd", rounds=1)
     assert isinstance(result.model[1], nn.GroupNorm) and result.guarantees[0].unit == "record"
     assert result.model[1].bias.any()

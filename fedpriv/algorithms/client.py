@@ -12,9 +12,16 @@ Tensors = Sequence["Tensor"]
 class ClientAlgorithm:
     """Written for one client. The engines run it on many at once, and keep them apart."""
 
-    linear: ClassVar[bool] = False
-    """Whether a step only adds fixed multiples of the gradient and of `start - weights`, and has no state.
-    The engines then fuse it into their layers, and need not build each client's gradients or weights."""
+    skips_unused: ClassVar[bool] = False
+    """Whether `step` takes `None`, and not zeros, for a tensor that the loss did not use, as torch.optim does."""
+
+    @property
+    def linear(self) -> bool:
+        """Whether a step only adds fixed multiples of the gradient and of `start - weights`, and has no state.
+
+        The engines then fuse it into their layers, and need not build each client's gradients or weights.
+        """
+        return False
 
     def initial_state(self, start: Tensors) -> Tensors:
         """What a client carries from step to step within a round, such as a momentum buffer."""
@@ -23,6 +30,6 @@ class ClientAlgorithm:
     def step(self, weights: Tensors, gradients: Tensors, start: Tensors, state: Tensors) -> None:
         """Changes `weights` and `state` in place, and nothing else. `start` holds the round's first weights.
 
-        There is a gradient for each trainable tensor: the minibatch's mean, or DP-SGD's noisy estimate of it.
+        There is a gradient for each trainable tensor: of the minibatch's loss, or DP-SGD's noisy mean.
         """
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""FedProx (Li et al. 2020, arXiv:1812.06127): local SGD on the loss plus μ/2·‖w − w_start‖²."""
+"""FedProx (Li et al. 2020, arXiv:1812.06127): any local optimiser, on the loss plus μ/2·‖w − w_start‖²."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,19 @@ from fedpriv.algorithms.client import ClientAlgorithm, Tensors
 
 @dataclass(frozen=True)
 class FedProx(ClientAlgorithm):
-    lr: float
+    optimiser: ClientAlgorithm
     mu: float
-    linear = True
+
+    @property
+    def linear(self) -> bool:
+        return self.optimiser.linear
+
+    def initial_state(self, start: Tensors) -> Tensors:
+        return self.optimiser.initial_state(start)
 
     def step(self, weights: Tensors, gradients: Tensors, start: Tensors, state: Tensors) -> None:
-        for weight, gradient, first in zip(weights, gradients, start, strict=True):
-            weight.sub_(gradient + self.mu * (weight - first), alpha=self.lr)
+        pulled = [
+            gradient + self.mu * (weight - first)
+            for weight, gradient, first in zip(weights, gradients, start, strict=True)
+        ]
+        self.optimiser.step(weights, pulled, start, state)

@@ -4,7 +4,7 @@ A client's order is a hash of the round's public key, its id, the epoch and each
 no generator, so it costs a few array operations a block and is the same on every engine and in any block.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -57,24 +57,37 @@ def client_keys(stream: PublicStream, clients: np.ndarray, counter: int) -> np.n
     return _mix64(_mix64(clients.astype(np.uint64) ^ np.uint64(stream.seed())) + base)
 
 
-def shuffled_epochs(block: ClientBlock, public: PublicStream, epochs: int, batch_size: int) -> Epochs:
+def capped(block: ClientBlock, public: PublicStream, most: int | None) -> ClientBlock:
+    """With a random `most` of the examples of each client that has more."""
+    if most is None or not (block.sizes > most).any():
+        return block
+    over = np.repeat(block.sizes > most, block.sizes)
+    rows = np.where(over, _shuffle(block, public.child("cap"), 0)[0], block.rows)
+    return replace(block, sizes=np.minimum(block.sizes, most), rows=rows[_positions(block.sizes) < most])
+
+
+def shuffled_epochs(
+    block: ClientBlock, public: PublicStream, epochs: int, batch_size: int, steps: int | None = None
+) -> Epochs:
+    """With `steps`, each client goes through as many epochs as those take, and stops there."""
     order = largest_first(block.sizes)
-    sizes, starts = block.sizes[order], block.starts[order]
+    sizes = block.sizes[order]
     if not sizes.any():
         return Epochs(order, [])
-    rows, keys = _shuffled(block, public.child("batches"), epochs)
     width = min(batch_size, int(sizes[0]))
     per_epoch = -(-sizes // width)
 
     # One line for each (step, client) pair, ordered by step.
-    ends = per_epoch * epochs
+    ends = per_epoch * epochs if steps is None else (sizes > 0) * steps
     active = np.searchsorted(-ends, -np.arange(ends[0]))
     firsts = np.cumsum(active) - active
     step = np.repeat(np.arange(len(active)), active)
     client = np.arange(len(step)) - firsts[step]
     epoch, batch = np.divmod(step, per_epoch[client])
     counts = np.minimum(width, sizes[client] - batch * width)
-    first = epoch * len(block.rows) + starts[client] + batch * width
+    passes = (-(-ends // np.maximum(per_epoch, 1)))[np.argsort(order)]
+    rows, keys, starts = _shuffled(block, public.child("batches"), passes)
+    first = starts[epoch, order[client]] + batch * width
     slots = first[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
     rows, keys = rows[slots], keys[slots]
     widths = np.maximum.reduceat(counts, firsts)
@@ -87,21 +100,34 @@ def shuffled_epochs(block: ClientBlock, public: PublicStream, epochs: int, batch
     )
 
 
-def _shuffled(block: ClientBlock, stream: PublicStream, epochs: int) -> tuple[np.ndarray, np.ndarray]:
-    """`block.rows` with each client's part shuffled, once an epoch, and the examples' keys."""
-    sizes = block.sizes
+def _shuffled(
+    block: ClientBlock, stream: PublicStream, epochs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows and keys for each client's own number of epochs, and where each [epoch, client] begins in them."""
+    taking = epochs > np.arange(epochs.max())[:, None]
+    parts = []
+    for epoch, some in enumerate(taking):
+        own = block if some.all() else block.part(some, block.rows[np.repeat(some, block.sizes)])
+        parts.append(_shuffle(own, stream, epoch))
+    sizes = taking * block.sizes
+    rows, keys = (np.concatenate(each) for each in zip(*parts, strict=True))
+    return rows, keys, sizes.cumsum().reshape(sizes.shape) - sizes
+
+
+def _shuffle(block: ClientBlock, stream: PublicStream, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    """`block.rows` with each client's part shuffled, and the examples' keys."""
+    sizes, key = block.sizes, client_keys(stream, block.keys, epoch)
     owners = np.repeat(np.arange(len(sizes), dtype=np.uint64) << np.uint64(32), sizes)
-    positions = (np.arange(len(block.rows)) - np.repeat(block.starts, sizes)).astype(np.uint32)
-    rows, keys = [], []
-    for epoch in range(epochs):
-        key = client_keys(stream, block.keys, epoch)
-        low, high = (np.repeat(half.astype(np.uint32), sizes) for half in (key, key >> np.uint64(32)))
-        # Each stage permutes the 32-bit integers, so no two of a client's examples tie.
-        hashes = _mix32(_mix32(positions ^ low) + high)
-        shuffle = np.argsort(owners | hashes)
-        rows.append(block.rows[shuffle])
-        keys.append(_mix32(hashes[shuffle]).view(np.int32))
-    return np.concatenate(rows), np.concatenate(keys)
+    low, high = (np.repeat(half.astype(np.uint32), sizes) for half in (key, key >> np.uint64(32)))
+    # Each stage permutes the 32-bit integers, so no two of a client's examples tie.
+    hashes = _mix32(_mix32(_positions(sizes).astype(np.uint32) ^ low) + high)
+    shuffle = np.argsort(owners | hashes)
+    return block.rows[shuffle], _mix32(hashes[shuffle]).view(np.int32)
+
+
+def _positions(sizes: np.ndarray) -> np.ndarray:
+    """Of each example among its client's."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
 def _mix64(value: np.ndarray) -> np.ndarray:

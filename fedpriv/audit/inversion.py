@@ -39,6 +39,8 @@ def invert(subject: Subject, steps: int) -> Inversion:
         raise NotApplicable("The trained layers do not take pictures.")
     if held_out is None or len(held_out.y) < 2 * PICTURES:
         raise NotApplicable("There are too few held-out pictures to give a client.")
+    if subject.plan.layout.statistics:
+        raise NotApplicable("The model's updates hold running statistics, which this attack does not match.")
     subject.tell("Rebuilding pictures from one client's update")
     generator = subject.generator("inversion")
     clients = _federation(held_out, subject.plan.schedule.expected_cohort, generator)
@@ -50,9 +52,8 @@ def invert(subject: Subject, steps: int) -> Inversion:
         one_step = {
             "rounds": 1,
             "cohort": clients.population,
-            "train.epochs": 1,
-            "train.engine": "loop",
-            "train.batch_size": PICTURES,
+            "train": {"lr": subject.plan.settings.train.lr, "engine": "loop", "batch_size": PICTURES},
+            "weighting": "equal",
         }
         settings = subject.protected_by(*overrides).changed(one_step)
         return make_job(

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 Arrays = Mapping[str, np.ndarray]
 """Named arrays: the form of all state that is stored or sent."""
 
+CLIENT_COUNT = "fedpriv_clients"
+"""A layer with a buffer of this name has its buffers in the vector. Each client that trains adds 1 to it."""
+DERIVED = "fedpriv_derived"
+"""A model with this attribute has tensors that follow from its weights. It is the function that works them out."""
+
 _NORM_CHUNK = 4096
 
 
@@ -27,11 +32,20 @@ class Layout:
 
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
+    statistics: int = 0
+    """How many of the tensors, at the end, are running statistics and not weights. Only without privacy."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Layout:
         trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-        return cls(tuple(name for name, _ in trainable), tuple(tuple(p.shape) for _, p in trainable))
+        buffers = dict(model.named_buffers())
+        averaged = [(name, each) for name, each in buffers.items() if count_beside(name) in buffers]
+        both = [*trainable, *averaged]
+        return cls(tuple(name for name, _ in both), tuple(tuple(p.shape) for _, p in both), len(averaged))
+
+    @property
+    def statistic_names(self) -> tuple[str, ...]:
+        return self.names[len(self.names) - self.statistics :]
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -43,13 +57,18 @@ class Layout:
 
     def read(self, model: nn.Module) -> Tensor:
         """A copy of the model's trainable weights."""
-        weights = dict(model.named_parameters())
+        weights = self._tensors(model)
         return torch.cat([weights[name].detach().reshape(-1).float() for name in self.names])
 
     def write(self, vector: Tensor, model: nn.Module) -> None:
-        weights = dict(model.named_parameters())
+        weights = self._tensors(model)
         for name, view in self.views(vector).items():
-            weights[name].detach().copy_(view)
+            weights[name].detach().copy_(view if weights[name].is_floating_point() else view.round())
+        if (derive := vars(model).get(DERIVED)) is not None:
+            derive(model)
+
+    def _tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        return {**dict(model.named_parameters()), **dict(model.named_buffers() if self.statistics else ())}
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
         """The tensors of a [..., d] vector, sharing its memory."""
@@ -58,6 +77,11 @@ class Layout:
             name: piece.view((*vector.shape[:-1], *shape))
             for name, piece, shape in zip(self.names, pieces, self.shapes, strict=True)
         }
+
+
+def count_beside(name: str) -> str:
+    """The name of the client count in the same layer as this buffer."""
+    return f"{name.rpartition('.')[0]}.{CLIENT_COUNT}".lstrip(".")
 
 
 class Updates(Protocol):

@@ -31,6 +31,9 @@ class Trainer(Protocol):
     def description(self) -> str:
         """One line that says which path runs, and why when it is a fallback."""
 
+    def at_rate(self, lr: float) -> "Trainer":
+        """The same engine, with another learning rate."""
+
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         """Split clients of these sizes into the blocks to train together, as positions in `sizes`.
 

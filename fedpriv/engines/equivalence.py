@@ -36,7 +36,7 @@ class EquivalenceCheck:
     def __init__(
         self, local: LocalModel, settings: LocalTraining, reference: _Factory, example: Example
     ) -> None:
-        self._settings = dataclasses.replace(settings, lr=0.02, epochs=1, batch_size=_BATCH_SIZE)
+        self._settings = dataclasses.replace(settings, lr=0.02, epochs=1, steps=None, batch_size=_BATCH_SIZE)
         self._local, self._float32, self._layout = local, copy.copy(local), local.layout
         self._float32.precision = "float32"
         weights = local.read()

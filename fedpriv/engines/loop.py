@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -39,6 +40,9 @@ class LoopTrainer:
     def _linear(self) -> LinearStep | None:
         return LinearStep.of(self.settings.algorithm)
 
+    def at_rate(self, lr: float) -> Self:
+        return replace(self, settings=replace(self.settings, lr=lr))
+
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         return dense_blocks(len(sizes), self.local.layout.dimension)
 
@@ -48,7 +52,9 @@ class LoopTrainer:
     ) -> Trained:
         local = self.local
         weights = weights.detach().to(local.device)
-        plan = shuffled_epochs(block, public, self.settings.epochs, self.settings.batch_size)
+        local.begin_round(weights)
+        settings = self.settings
+        plan = shuffled_epochs(block, public, settings.epochs, settings.batch_size, settings.steps)
         seeds = client_keys(public.child("layers"), block.keys, 0).tolist()
         matrix = weights.new_zeros(len(block.clients), len(weights))
         losses = weights.new_full((len(block.clients),), math.nan)
@@ -60,6 +66,7 @@ class LoopTrainer:
             try:
                 with local.seeded(seeds[position]):
                     losses[position] = self._descend(weights, block, steps, rank)
+                local.count_client()
                 torch.sub(local.read(), weights, out=matrix[position])
             except (MemoryError, torch.OutOfMemoryError):
                 raise
@@ -72,14 +79,14 @@ class LoopTrainer:
         local, linear, algorithm = self.local, self._linear, self.settings.algorithm
         local.load(weights)
         parameters: list[Tensor] = list(local.parameters)
-        start, seen = local.split(weights), []
+        start, seen = local.split(weights)[: len(parameters)], []
         state = [each.clone() for each in algorithm.initial_state(start)]
         for step in steps:
             rows, keys = (table[rank, : step.counts[rank]] for table in (step.rows, step.keys))
             x, y = local.inputs(block, rows), local.targets(block, rows)
-            losses = local.losses(x, y, to_device(keys, local.device))
-            gradients = local.gradients(losses.mean())
-            seen.append(losses.detach())
+            loss = local.batch_loss(x, y, to_device(keys, local.device))
+            gradients = local.gradients(loss, zeros=linear is not None or not algorithm.skips_unused)
+            seen.append(loss.detach().expand(len(rows)))
             with torch.no_grad():
                 if linear is None:
                     algorithm.step(parameters, gradients, start, state)

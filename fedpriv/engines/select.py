@@ -20,6 +20,7 @@ from fedpriv.engines.per_example.trainer import DpSgdTrainer
 from fedpriv.engines.trace import ModelTrace
 from fedpriv.engines.vectorised.block import BlockTrainer, ModelAnalysis
 from fedpriv.models.base import Loss, brief
+from fedpriv.models.own_loss import OwnLoss
 from fedpriv.models.validation import Example
 
 _FASTEST_FIRST = ("layerwise", "vmap", "loop")
@@ -53,7 +54,10 @@ def make_trainer(
     first = 0 if settings.engine == "auto" else _FASTEST_FIRST.index(settings.engine)
     refusals: dict[str, list[str]] = {}
     trainer: BlockTrainer | LoopTrainer | DpSgdTrainer
-    for name in _FASTEST_FIRST[first : None if dpsgd else -1]:
+    names = _FASTEST_FIRST[first : None if dpsgd else -1]
+    if names and local.loop_only:
+        refusals[local.loop_only], names = ["a faster engine"], ()
+    for name in names:
         try:
             x = local.inputs(check().block, np.arange(2))
             if dpsgd is None:
@@ -68,6 +72,8 @@ def make_trainer(
         trainer = reference(local, settings, dpsgd)
     if reasons := [f"not {' or '.join(names)}: {cause}" for cause, names in refusals.items()]:
         trainer.description += f" ({'; '.join(reasons)})"
+    if dpsgd and isinstance(loss, OwnLoss) and loss.is_summed:
+        trainer.description += "; the summed loss's gradient is divided by dpsgd.expected_batch"
     return trainer
 
 

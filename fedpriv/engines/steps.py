@@ -1,7 +1,8 @@
 """The two ways in which an engine takes a client algorithm's step: by its coefficients, or by calling it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,18 +41,22 @@ class LinearStep:
 
 def block_step(
     algorithm: ClientAlgorithm, weights: Tensors, start: Tensors, *, vmap: bool
-) -> Callable[[Tensors], None]:
+) -> Callable[..., None]:
     """A function that steps the first k clients of `weights` [K, ...], given their gradients [k, ...].
 
+    Its second argument lists the tensors that the loss did not use.
     The algorithm sees one client at a time, under `torch.vmap` or in a loop, so it cannot mix them.
     """
     state = [each.expand(len(weights[0]), *each.shape).clone() for each in algorithm.initial_state(start)]
 
-    def one(own: Tensors, gradients: Tensors, own_state: Tensors) -> Tensor:
-        algorithm.step(own, gradients, start, own_state)
-        return own[0]  # vmap needs an output
+    def step(gradients: Tensors, unused: Container[int] = ()) -> None:
+        skipped = unused if algorithm.skips_unused else ()
 
-    def step(gradients: Tensors) -> None:
+        def one(own: Tensors, own_gradients: Tensors, own_state: Tensors) -> Tensor:
+            given: list[Any] = [None if at in skipped else each for at, each in enumerate(own_gradients)]
+            algorithm.step(own, given, start, own_state)
+            return own[0]  # vmap needs an output
+
         k, groups = len(gradients[0]), (weights, gradients, state)
         for clients in [slice(k)] if vmap else range(k):
             (torch.vmap(one) if vmap else one)(*([each[clients] for each in group] for group in groups))

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpriv.accounting.events import Event
 from fedpriv.core.vectors import Arrays, Updates
-from fedpriv.data.base import ClientBlock
+from fedpriv.data.base import ClientBlock, Clients
 from fedpriv.mechanisms.trust_models import Streams
 
 if TYPE_CHECKING:
@@ -50,6 +50,9 @@ class Query:
     def start(self, state: ServerState) -> ServerState:
         """What to add to the server's state before this phase's first round."""
         return {}
+
+    def rehearse(self, clients: Clients) -> None:
+        """In a simulation, before this phase releases anything: raises `RunError` if it could only waste its budget."""
 
     def broadcast(self, state: ServerState) -> Arrays:
         """What the round's clients are sent."""

@@ -21,6 +21,7 @@ from fedpriv.data.sources.synthetic import SyntheticClients
 from fedpriv.engines.select import make_trainer
 from fedpriv.inference.stored import TRUST, StoredRun
 from fedpriv.models import tasks
+from fedpriv.models.own_loss import as_written
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.workload import Workload, load_data, load_workload, prepare_data
 
@@ -62,8 +63,10 @@ def personalise(
     chosen = np.sort(stream.child("clients").generator().permutation(chosen)[:clients])
 
     # DP-SGD's learning rate suits clipped gradients, and these are not clipped.
-    lr = lr or (_UNCLIPPED_LR if settings.record_budget else settings.train.learning_rate)
-    training = dataclasses.replace(settings.train, lr=lr, epochs=epochs, proximal=0.0)
+    lr = lr or (
+        settings.train.default_lr(_UNCLIPPED_LR) if settings.record_budget else settings.train.learning_rate
+    )
+    training = dataclasses.replace(settings.train, lr=lr, epochs=epochs, steps=None, proximal=0.0)
     trainer = make_trainer(
         workload.model, workload.loss, training, example=workload.example, device=workload.device
     )
@@ -85,7 +88,12 @@ def personalise(
             for moment, vector in (("before", weights), ("after", weights + update.cpu())):
                 layout.write(vector, model)
                 row[moment] = tasks.evaluate(
-                    model, own, workload.data.task, workload.device, workload.loss, workload.metrics
+                    model,
+                    own,
+                    workload.data.task,
+                    workload.device,
+                    as_written(workload.loss),
+                    workload.metrics,
                 )
             rows.append(row | {"unchanged": not bool(update.any())})
     rows.sort(key=lambda row: row["client"])

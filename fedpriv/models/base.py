@@ -77,10 +77,23 @@ def require_features(name: str, task: TaskSpec) -> None:
     _require_fit(name, not (is_text(task) or task.vocabulary), "float features", task)
 
 
-def require_images(name: str, task: TaskSpec, smallest: int) -> None:
+def is_series(task: TaskSpec) -> bool:
+    """Whether an example is float readings, [steps, channels]. Flat features may have no order."""
+    return not (is_text(task) or task.vocabulary) and len(task.input_shape) == 2
+
+
+def require_sequences(name: str, task: TaskSpec) -> None:
+    _require_fit(
+        name, is_text(task) or is_series(task), "token sequences, or time series of steps × channels", task
+    )
+
+
+def require_images(name: str, task: TaskSpec, smallest: int, other: str = "") -> None:
     require_features(name, task)
     fits = len(task.input_shape) == 3 and min(task.input_shape[1:]) >= smallest
-    _require_fit(name, fits, f"images of channels × height × width, at least {smallest} pixels a side", task)
+    _require_fit(
+        name, fits, f"images of channels × height × width, at least {smallest} pixels a side{other}", task
+    )
 
 
 def require_text(name: str, task: TaskSpec) -> None:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from annotated_types import Interval
-from torch import nn
+from torch import Tensor, nn
 
 from fedpriv.core.task import TaskSpec
-from fedpriv.models.base import ModelSpec, require_features, require_images
+from fedpriv.models.base import ModelSpec, is_series, require_features, require_images
 from fedpriv.models.frozen import zero_head
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_SERIES_MAP_STEPS = 32
 _CNN_MAP_SIDE = 14
 """The first convolution's stride brings any image to about this many pixels a side."""
 
@@ -43,6 +44,13 @@ class Mlp(ModelSpec):
         return nn.Sequential(*layers, nn.Linear(self.width, task.outputs))
 
 
+class ChannelsFirst(nn.Module):
+    """[B, steps, channels] → [B, channels, steps]."""
+
+    def forward(self, series: Tensor) -> Tensor:
+        return series.transpose(1, 2)
+
+
 @dataclass(frozen=True)
 class Cnn(ModelSpec):
     """Two convolutions and two dense layers: 26,010 weights on 28×28 grey images of ten classes."""
@@ -54,7 +62,9 @@ class Cnn(ModelSpec):
     activation: Literal["tanh", "relu"] = "tanh"
 
     def build(self, task: TaskSpec) -> nn.Module:
-        require_images("cnn", task, smallest=7)
+        if is_series(task):
+            return self._for_series(task)
+        require_images("cnn", task, smallest=7, other=", or time series of steps × channels")
         colours, *sides = task.input_shape
         stride = max(1, round(min(sides) / _CNN_MAP_SIDE))
         kernel = 4 * stride if stride > 1 else 5
@@ -71,6 +81,23 @@ class Cnn(ModelSpec):
             nn.MaxPool2d(2, 1),
             nn.Flatten(),
             nn.Linear(2 * self.channels * math.prod(last_map), self.width),
+            activation(),
+            nn.Linear(self.width, task.outputs),
+        )
+
+    def _for_series(self, task: TaskSpec) -> nn.Module:
+        """The same along time. The first stride brings a long series to about `_SERIES_MAP_STEPS` steps."""
+        steps, activation = task.input_shape[0], _ACTIVATIONS[self.activation]
+        stride = max(1, round(steps / _SERIES_MAP_STEPS))
+        first_map = (steps - 1) // stride + 1
+        return nn.Sequential(
+            ChannelsFirst(),
+            nn.Conv1d(task.input_shape[1], self.channels, 4 * stride + 1, stride, 2 * stride),
+            activation(),
+            nn.Conv1d(self.channels, 2 * self.channels, 5, 2, 2),
+            activation(),
+            nn.Flatten(),
+            nn.Linear(2 * self.channels * ((first_map + 1) // 2), self.width),
             activation(),
             nn.Linear(self.width, task.outputs),
         )

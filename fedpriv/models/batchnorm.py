@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedpriv.core.errors import require
+from fedpriv.models.copies import copied
 
 _MOST_GROUPS = 32
 _LEAST_GROUP_SIZE = 4
@@ -22,7 +23,7 @@ def replace_batchnorm(model: nn.Module) -> nn.Module:
     replacements = {
         id(layer): _converted(layer) for layer in model.modules() if isinstance(layer, _BatchNorm)
     }
-    return copy.deepcopy(model, memo=replacements)
+    return copied(model, replacements)
 
 
 def _converted(layer: _BatchNorm) -> nn.Module:

@@ -30,6 +30,8 @@ class Custom(ModelSpec):
     def build(self, task: TaskSpec) -> "nn.Module":
         from torch import nn
 
+        from fedpriv.models.weight_types import in_float32
+
         factory = imported("model._target_", str(self.target))
         with explained(
             f"model._target_={self.target} could not be built", "give its arguments as +model.NAME=VALUE"
@@ -40,7 +42,7 @@ class Custom(ModelSpec):
             isinstance(model, nn.Module),
             f"model._target_={self.target} made a {type(model).__name__}: it must return a torch.nn.Module.",
         )
-        check_fit(model, task)
+        check_fit(in_float32(model), task)
         return model
 
 

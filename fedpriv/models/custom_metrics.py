@@ -1,52 +1,22 @@
 """The user's own loss and metrics."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedpriv.core.errors import require
 from fedpriv.core.imports import imported
 from fedpriv.models.base import Loss, explained
+from fedpriv.models.own_loss import OwnLoss
 from fedpriv.models.tasks import Metric
 
 _RESERVED = ("round", "epsilon", "delta", "unit", "observer", "clip_norm", "abandoned", "experiment")
 """Metrics share a line of `metrics.jsonl` with these."""
 
 
-@dataclass(frozen=True)
-class PerExample:
-    """Any loss, as one that gives a number for each example, which padding and per-example clipping need."""
-
-    loss: Callable[[Tensor, Tensor], Tensor]
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if targets.is_floating_point() and targets.numel() == outputs.numel():
-            targets = targets.reshape(outputs.shape)  # [B, 1] less [B] would mix the examples
-        if isinstance(self.loss, nn.Module) and any(b.device != outputs.device for b in self.loss.buffers()):
-            self.loss.to(outputs.device)
-        losses = self.loss(outputs, targets)
-        if losses.dim() == 0:
-            losses = self._one_by_one(outputs.unsqueeze(1), targets.unsqueeze(1))
-        return losses if losses.dim() == 1 else losses.flatten(1).mean(1)
-
-    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        try:
-            return torch.func.vmap(self.loss)(outputs, targets)
-        except RuntimeError:  # it branches on its values, or picks some with a mask
-            return torch.stack([self.loss(*example) for example in zip(outputs, targets, strict=True)])
-
-
 def per_example(loss: Callable[[Tensor, Tensor], Tensor]) -> Loss:
-    loss = _instance("loss", loss)
-    if isinstance(loss, nn.Module):
-        loss = copy.deepcopy(loss)
-        if hasattr(loss, "reduction"):  # averaging a batch of one would cancel its class weight
-            loss.reduction = "none"  # type: ignore[assignment]
-    return PerExample(loss)
+    return OwnLoss.of(_instance("loss", loss))
 
 
 def named_loss(target: str) -> Loss:

@@ -1,4 +1,4 @@
-"""An LSTM over characters or words, for next-token prediction or one label a text."""
+"""An LSTM over characters or words, for next-token prediction or one label a text, or over a time series."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,7 +8,7 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from fedpriv.core.task import PADDING, TaskSpec
-from fedpriv.models.base import ModelSpec, require_text, token_count
+from fedpriv.models.base import ModelSpec, is_series, require_sequences, token_count
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Lstm(ModelSpec):
     depth: Annotated[int, Interval(ge=1, le=16)] = 1
 
     def build(self, task: TaskSpec) -> nn.Module:
-        require_text("lstm", task)
-        return LstmNetwork(self, task)
+        require_sequences("lstm", task)
+        return SeriesLstm(self, task) if is_series(task) else LstmNetwork(self, task)
 
 
 class LstmLayer(nn.Module):
@@ -57,6 +57,20 @@ class LstmNetwork(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         states = self.layers(self.embedding(ids))
         return self.head(states if self.every_position else mean_over_tokens(states, ids))
+
+
+class SeriesLstm(nn.Module):
+    """Reads [steps, channels], and predicts from the mean of its states and from the last."""
+
+    def __init__(self, spec: Lstm, task: TaskSpec) -> None:
+        super().__init__()
+        inputs = [task.input_shape[1]] + [spec.width] * (spec.depth - 1)
+        self.layers = nn.Sequential(*(LstmLayer(size, spec.width) for size in inputs))
+        self.head = nn.Linear(2 * spec.width, task.outputs)
+
+    def forward(self, series: Tensor) -> Tensor:
+        states = self.layers(series)
+        return self.head(torch.cat([states.mean(1), states[:, -1]], dim=1))
 
 
 def mean_over_tokens(states: Tensor, ids: Tensor) -> Tensor:

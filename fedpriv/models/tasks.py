@@ -16,6 +16,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.models import class_metrics
 from fedpriv.models.base import Loss, explained
 from fedpriv.models.logits import as_logits, class_logits
+from fedpriv.models.own_loss import OwnLoss
 from fedpriv.models.survival import concordance, cox_loss
 
 Metric = Callable[[Tensor, Tensor], float | Tensor]
@@ -88,17 +89,13 @@ class _OnLogits:
         return _LOSSES[self.task.kind](as_logits(outputs, self.task), targets)
 
 
-def _cox(outputs: Tensor, targets: Tensor) -> Tensor:
-    return cox_loss(outputs, targets).expand(len(targets))
-
-
 _LOSSES: dict[str, Loss] = {
     "classification": cross_entropy,
     "multi_label": binary_cross_entropy,
     "next_token": next_token_loss,
     "regression": squared_error,
     "reconstruction": squared_error,
-    "survival": _cox,
+    "survival": OwnLoss(cox_loss, whole_batches=True),
 }
 
 

@@ -1,18 +1,42 @@
 """Refuses, before round one, a model that cannot be trained privately."""
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedpriv.core.errors import require
+from fedpriv.core.vectors import DERIVED, Layout
 from fedpriv.models.base import Loss, explained
-from fedpriv.models.copies import seeded, training_copy
+from fedpriv.models.buffers import (
+    DerivedTensors,
+    average_statistics,
+    held_tensors,
+    unmark,
+    uses_batch_statistics,
+)
+from fedpriv.models.copies import CPU, copied, seeded, training_copy
+from fedpriv.models.coupling import loss_couples, model_couples
+from fedpriv.models.own_loss import OwnLoss, as_written
 
 Example = tuple[np.ndarray, np.ndarray]
 """A small batch of inputs and targets."""
 
 _EXAMPLES = 3
-_CPU = torch.device("cpu")
+_LOSS_COUPLES = (
+    "The loss couples the examples of a batch, as a Cox, contrastive or batch Dice loss does, so DP-SGD cannot bound "
+    "a record's influence: return each example's own loss, or use user-level DP (privacy=central), which applies "
+    "any loss as written."
+)
+_TASK_COUPLES = (
+    "This task's loss couples the examples of a batch, as survival analysis compares its patients, so DP-SGD cannot "
+    "bound a record's influence: use user-level DP (privacy=central), or give a loss that each example has alone."
+)
+_MODEL_COUPLES = (
+    "One example's output depends on the others in its batch, so DP-SGD cannot bound a record's influence: "
+    "normalise within each example (GroupNorm, LayerNorm), and set batch_first=True on sequence layers."
+)
 
 
 def made_up(example: Example, count: int) -> Example:
@@ -30,23 +54,38 @@ def repeated(example: Example, count: int) -> Example:
     return x[rows], y[rows]
 
 
-def check_model(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool) -> None:
+def check_model(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool, private: bool = True) -> None:
     """Raises `InputError`, with the remedy. The model is left as it was."""
+    _check_weights(model)
+    prepare(copied(model), loss, example, dpsgd=dpsgd, private=private)
+
+
+def prepare(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool, private: bool) -> Loss:
+    """Checks both, marks the tensors of `model` that change without a gradient, and returns the loss to use."""
     require(len(example[0]) > 0, "There is no example to try the model on: give the clients some data.")
     _check_weights(model)
-    model = training_copy(model, _CPU)
-    _check_layers(model, dpsgd)
-    before = _state(model)
+    unmark(model)
+    if not private:
+        average_statistics(model)
+    trial, batch = training_copy(model, CPU), repeated(example, _EXAMPLES)
+    _check_layers(trial, dpsgd, private)
+    before = {name: each.detach().clone() for name, each in held_tensors(trial).items()}
     with torch.enable_grad():
-        _check_step(model, loss, repeated(example, _EXAMPLES))
-        varied = made_up(example, _EXAMPLES)
-        usable = _runs(model, loss, varied)
-        _check_state(before, _state(model))
+        outputs = _check_step(trial, as_written(loss), batch)
+        varied = made_up(example, _EXAMPLES + 1)
+        batches = [batch, varied] if _runs(trial, as_written(loss), varied) else [batch]
+        _mark_derived(model, _changed(before, trial), [torch.tensor(x) for x, _ in batches])
+        couples = isinstance(loss, OwnLoss) and loss_couples(loss, outputs, torch.tensor(batch[1]))
         if dpsgd:
+            require(not (isinstance(loss, OwnLoss) and loss.whole_batches), _TASK_COUPLES)
+            require(not couples, _LOSS_COUPLES)
             _check_step(
-                model, loss, repeated(example, 1), "DP-SGD needs a batch of one example to work too. "
+                trial, loss, repeated(example, 1), "DP-SGD needs a batch of one example to work too. "
             )
-            _check_independence(model, loss, varied if usable else repeated(example, _EXAMPLES))
+            require(not model_couples(trial, torch.tensor(repeated(example, 4)[0])), _MODEL_COUPLES)
+        elif couples or (isinstance(loss, OwnLoss) and not _runs(trial, loss, batch)):
+            return as_written(loss)
+    return loss
 
 
 def _check_weights(model: nn.Module) -> None:
@@ -66,15 +105,15 @@ def _check_weights(model: nn.Module) -> None:
     )
 
 
-def _check_layers(model: nn.Module, dpsgd: bool) -> None:
+def _check_layers(model: nn.Module, dpsgd: bool, private: bool) -> None:
     for name, module in model.named_modules():
         layer = f"The model's layer {name or 'at the top'} ({type(module).__name__})"
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            require(
-                not module.training and module.track_running_stats,
-                f"{layer} is BatchNorm, whose statistics mix examples and would leave clients without noise: "
-                "set convert_batchnorm=true, or use GroupNorm in its place.",
-            )
+        require(
+            not (private and uses_batch_statistics(module)),
+            f"{layer} is BatchNorm, whose statistics mix examples and would leave clients without noise: "
+            "set convert_batchnorm=true, use GroupNorm in its place, or keep pretrained statistics with "
+            "layer.requires_grad_(False).eval().",
+        )
         if dpsgd and isinstance(module, nn.Embedding | nn.EmbeddingBag):
             require(
                 module.max_norm is None,
@@ -85,7 +124,7 @@ def _check_layers(model: nn.Module, dpsgd: bool) -> None:
 
 def _losses(model: nn.Module, loss: Loss, batch: Example) -> Tensor:
     x, y = (torch.tensor(array) for array in batch)
-    with seeded(0, _CPU):
+    with seeded(0, CPU):
         return loss(model(x), y)
 
 
@@ -96,18 +135,20 @@ def _runs(model: nn.Module, loss: Loss, batch: Example) -> bool:
         return False
 
 
-def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "") -> None:
+def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "") -> Tensor:
+    """Returns the model's outputs."""
     x, y = (torch.tensor(array) for array in batch)
     given = f"a batch of shape {tuple(x.shape)} and type {x.dtype}"
     trainable = [p for p in model.parameters() if p.requires_grad]
-    with seeded(0, _CPU):
+    with seeded(0, CPU):
         with explained(f"{context}The model fails on {given}", "choose a model that fits the data"):
             outputs = model(x)
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        with explained(
-            f"{context}The loss fails on the model's outputs, {shape}, and targets of shape {tuple(y.shape)}",
-            "make the model return one tensor with an output for each class or target",
-        ):
+        whose = "The" if isinstance(loss, OwnLoss) else "The task's default"
+        failure = f"{context}{whose} loss fails on the model's outputs, {shape}, and targets of shape {tuple(y.shape)}"
+        remedy = "make the model return one tensor with an output for each class or target"
+        require(isinstance(outputs, Tensor), f"{failure}: {remedy}.")
+        with explained(failure, f"{remedy}, and the loss a tensor" if isinstance(loss, OwnLoss) else remedy):
             losses = loss(outputs, y)
         require(
             isinstance(losses, Tensor) and losses.shape == (len(x),),
@@ -115,7 +156,7 @@ def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "")
             f"not {tuple(np.shape(losses))}: use reduction='none' and average over any other dimensions.",
         )
         require(
-            losses.requires_grad,
+            losses.requires_grad or (isinstance(loss, OwnLoss) and outputs.requires_grad),
             "The loss does not depend on the model's trainable weights: remove detach() or no_grad() from "
             "the forward pass, or unfreeze the layers that it uses.",
         )
@@ -123,37 +164,39 @@ def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "")
             f"{context}The model's gradient cannot be computed",
             "look for an in-place operation in its forward pass",
         ):
-            torch.autograd.grad(losses.sum(), trainable, allow_unused=True)
+            # The user's loss may be a constant on these few rows, as a Cox loss is where none has an event.
+            torch.autograd.grad(
+                (losses if losses.requires_grad else outputs).sum(), trainable, allow_unused=True
+            )
+    return outputs.detach()
 
 
-def _state(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the buffers, the frozen weights and the tensors that modules hold as plain attributes."""
-    state: dict[str, Tensor] = dict(model.named_buffers())
-    state |= {name: p for name, p in model.named_parameters() if not p.requires_grad}
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and not value.requires_grad:
-                state[f"{prefix}.{name}".lstrip(".")] = value
-    return {name: tensor.detach().clone() for name, tensor in state.items()}
-
-
-def _check_state(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
-    for name, old in before.items():
-        new = after.get(name)
-        require(
-            new is not None and torch.equal(old.to_dense().nan_to_num(), new.to_dense().nan_to_num()),
-            f"Training changes the model's {name}, which is not a trainable weight, so it can be neither "
-            "clipped nor noised: keep it constant (track_running_stats=False for a norm layer), "
-            "or make it a parameter.",
+def _changed(before: dict[str, Tensor], model: nn.Module) -> list[str]:
+    """Other than the running statistics that are averaged."""
+    after, averaged = held_tensors(model), Layout.of(model).statistic_names
+    return [
+        name
+        for name, old in before.items()
+        if name not in averaged
+        and (
+            (new := after.get(name)) is None
+            or new.grad_fn is not None
+            or not torch.equal(old.to_dense().nan_to_num(), new.to_dense().nan_to_num())
         )
+    ]
 
 
-def _check_independence(model: nn.Module, loss: Loss, batch: Example) -> None:
-    x, y = batch
-    swapped = np.concatenate([x[:1], x[:1], x[2:]])
-    first, second = (_losses(model, loss, (inputs, y)).detach()[::2] for inputs in (x, swapped))
-    require(
-        torch.allclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True),
-        "One example's loss depends on the others in its batch, so DP-SGD cannot bound a record's influence: "
-        "normalise within each example (GroupNorm, LayerNorm), and set batch_first=True on sequence layers.",
-    )
+def _mark_derived(model: nn.Module, changed: list[str], batches: list[Tensor]) -> None:
+    if not changed:
+        return
+    derived = None
+    with contextlib.suppress(Exception):
+        derived = DerivedTensors.find(model, changed, batches)
+    for name in changed:
+        require(
+            derived is not None and name in derived.first,
+            f"Training changes the model's {name}, which is no trainable weight and does not follow from the "
+            "weights alone, so it can be neither clipped nor noised: keep it constant (track_running_stats=False "
+            "for a norm layer), or make it a parameter.",
+        )
+    vars(model)[DERIVED] = derived

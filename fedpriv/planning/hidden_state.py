@@ -59,6 +59,13 @@ def final_model_epsilon(plan: Plan) -> float | None:
         train.epochs == 1 and train.precision == "float32",
         "one exact local step: use train.epochs=1 in float32",
     )
+    gradient_step = (
+        train.algorithm.linear and train.schedule == "constant" and not (train.steps or train.max_examples)
+    )
+    _need(
+        gradient_step,
+        "a plain gradient step: remove train.optimizer, .momentum, .weight_decay, .schedule, .steps and .max_examples",
+    )
     steady = server.schedule == "constant" and not (server.warmup or server.average or server.momentum)
     _need(steady, "the last model of a constant rate: use server.average=0, without schedule or warmup")
     _need(server.weight_decay > 0, "a strongly convex loss: set server.weight_decay above 0")

@@ -28,7 +28,6 @@ from fedpriv.planning import pate_statement
 from fedpriv.planning.job import Job, PhaseSettings
 from fedpriv.planning.pate_settings import MAX_COUNTS, MAX_TEACHERS, PateSettings
 from fedpriv.planning.plan import Plan
-from fedpriv.planning.planner import LOCAL_LR
 from fedpriv.planning.settings import Settings
 from fedpriv.planning.statement import Statement
 from fedpriv.queries.base import QuerySpec
@@ -204,7 +203,7 @@ def _sized(settings: Settings, population: int) -> Settings:
     defaults = {
         "privacy.delta": accountant.checked_delta("privacy.delta", settings.privacy.delta, population),
         "privacy.accountant": "rdp",
-        "train.lr": LOCAL_LR,
+        "train.lr": settings.train.default_lr(),
     }
     if settings.secagg.modular:
         defaults |= {"secagg.bits": bits, "secagg.dropout": settings.secagg.tolerated_dropout(lost, teachers)}

@@ -23,6 +23,7 @@ from fedpriv.mechanisms.modes import Budget, MechanismContext
 from fedpriv.mechanisms.personal_budgets import Tier, TieredPoisson
 from fedpriv.mechanisms.samplers import Amplification, Sampler, Schedule
 from fedpriv.mechanisms.trust_models import Streams, TrustModel
+from fedpriv.mechanisms.weighting import NO_CAP, WeightedMean
 from fedpriv.planning.settings import Settings
 from fedpriv.secagg.base import Summation, SumTerms
 
@@ -52,6 +53,10 @@ class Plan:
     @property
     def participation_cap(self) -> int | None:
         return self.settings.privacy.max_participations
+
+    @property
+    def weighs_examples(self) -> bool:
+        return self.name == TRAINING and self.settings.top.weighting == "examples"
 
     @property
     def norm_order(self) -> int:
@@ -95,6 +100,7 @@ class Plan:
         clipper = self._clip_rule.clipper(
             settings.codec.coded(self.layout), cohort, trust_model.sum_noise_std(cohort)
         )
+        clipper = WeightedMean(clipper) if self.weighs_examples else clipper
         return Mechanism(self.layout, settings.codec, clipper, trust_model, cohort, self.norm_order)
 
     @cached_property
@@ -200,6 +206,7 @@ class Plan:
 
     def influence(self, clients: np.ndarray, sizes: np.ndarray) -> Influence:
         cap, tiers = self.settings.top.weight_cap, self.settings.tiers
+        cap, sizes = cap or (NO_CAP if self.weighs_examples else None), self.settings.train.used(sizes)
         limits = (
             np.array(tiers.factors)[self.membership[clients]]
             if tiers.epsilons and tiers.by == "clip"
@@ -220,7 +227,7 @@ class Plan:
 
     @cached_property
     def context(self) -> MechanismContext:
-        settings, extra = self.settings, self._clip_rule.extra
+        settings, extra = self.settings, self._clip_rule.extra + self.weighs_examples
         dimension = settings.codec.coded(self.layout).dimension + extra
         shape = (self.schedule, settings.sampler, self.participation_cap, settings.spending, extra)
         return MechanismContext(*shape, dimension, settings.noise, settings.secagg)

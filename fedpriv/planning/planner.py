@@ -19,7 +19,6 @@ from fedpriv.planning import requirements
 from fedpriv.planning.plan import Plan
 from fedpriv.planning.settings import Settings
 
-LOCAL_LR = 0.1
 _TYPICAL_UPDATE_NORM = 0.2
 
 
@@ -74,7 +73,7 @@ def sized(settings: Settings, population: int, examples: int) -> Settings:
     if settings.record_budget:
         rate = settings.dpsgd.sample_rate or min(1.0, settings.train.batch_size / typical)
         defaults["dpsgd.sample_rate"] = rate
-        defaults["dpsgd.steps"] = settings.train.epochs * max(1, round(1 / rate))
+        defaults["dpsgd.steps"] = settings.train.steps or settings.train.epochs * max(1, round(1 / rate))
         defaults["dpsgd.expected_batch"] = rate * typical
     loosest = {"privacy.epsilon": max(settings.tiers.epsilons)} if settings.tiers.epsilons else {}
     return settings.changed({"client": population, **loosest}).filled(defaults)
@@ -191,7 +190,7 @@ def _learning_rates(plan: Plan) -> dict[str, Any]:
         plan.dpsgd,
         plan.trust_model.server_noise,
     )
-    cohort, local_rate = schedule.expected_cohort, settings.train.lr or LOCAL_LR
+    cohort, local_rate = schedule.expected_cohort, settings.train.lr or settings.train.default_lr()
     drift = (
         server_noise.drift
         if server_noise

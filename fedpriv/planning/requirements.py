@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fedpriv.core.capabilities import Capability, Need
 from fedpriv.core.errors import require
+from fedpriv.federation.phase import TRAINING
 from fedpriv.planning.plan import Plan
 
 _GROUPS = ("privacy", "sampler", "clip", "noise", "spending", "secagg", "codec")
@@ -35,6 +36,8 @@ def check(plan: Plan) -> None:
     settings = plan.settings
     settings.sampler.check(plan.schedule)
     _check_budgets(plan)
+    if plan.name == TRAINING:
+        _check_training(plan)
     acting = ("codec", "privacy", "sampler", "clip", "spending", "tiers", "secagg")
     for group in (*acting, "noise") if settings.user_budget else acting:
         satisfy(plan, getattr(settings, group).needs())
@@ -45,6 +48,42 @@ def can_cap(plan: Plan) -> bool:
     """Whether clients may stop contributing after a number of participations."""
     independent = Capability.INDEPENDENT_SAMPLING in plan.settings.sampler.provides
     return plan.secret_sample is None or (independent and plan.settings.record_budget is not None)
+
+
+def _check_training(plan: Plan) -> None:
+    settings, train = plan.settings, plan.settings.train
+    if settings.record_budget:
+        require(
+            train.max_examples is None,
+            "Under train.max_examples one record would push another out, which DP-SGD does not cover: remove it. "
+            "dpsgd.sample_rate and train.steps set how much a client trains.",
+        )
+        require(
+            train.steps in (None, settings.dpsgd.steps),
+            f"train.steps={train.steps} and dpsgd.steps={settings.dpsgd.steps} both count a round's steps: give one.",
+        )
+    if plan.weighs_examples:
+        remedy = (
+            "remove it"
+            if settings.record_budget
+            else "remove it, and weigh by examples up to a public cap with weight_cap=N"
+        )
+        require(
+            not (settings.user_budget or settings.record_budget),
+            f"weighting=examples divides by the clients' own numbers of examples, which no ε covers: {remedy}. "
+            "For textbook FedAvg, use privacy=none.",
+        )
+        require(
+            not settings.secagg.modular or settings.top.weight_cap is not None,
+            "weighting=examples needs a bound to fit secure aggregation's integers: set weight_cap to the largest "
+            "client's number of examples, or use secagg=none.",
+        )
+        refusal = "codec={codec} would garble the counts of weighting=examples: use codec=none."
+        satisfy(plan, [Need(Capability.IDENTITY_CODEC, refusal)])
+    if plan.layout.statistics:
+        refusal = "%s would garble the model's running statistics: use %s, or convert_batchnorm=true."
+        satisfy(plan, [Need(Capability.IDENTITY_CODEC, refusal % ("codec={codec}", "codec=none"))])
+        satisfy(plan, [Need(Capability.JOINT_NORM, refusal % ("clip={clip}", "clip=none or clip=fixed"))])
 
 
 def _check_budgets(plan: Plan) -> None:

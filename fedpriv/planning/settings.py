@@ -32,8 +32,8 @@ SHARED = (
     *("codec", "clip", "noise", "secagg", "train", "server", "spending", "tiers", "weight_cap"),
 )
 """The settings that the server and its clients must agree on. A device takes these, and no others, from a server."""
-SHARED_IF_SET = ("phases", "local_hold_out")
-"""Likewise. They are no config keys: a run works them out."""
+SHARED_IF_SET = ("phases", "local_hold_out", "weighting")
+"""Likewise, but a server of release 0.1 sends none of them."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Scalars:
     metrics: tuple[str, ...]
     tensorboard: bool
     weight_cap: Count | None
+    weighting: Literal["equal", "examples"] | None
+    """Release 0.1 has none, which means `equal`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """PATE's vote (Papernot et al. 2018): each teacher trains on its own data, and labels some public inputs."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from fedpriv.data.base import ClientBlock, Clients
 from fedpriv.federation.query import Computed, ServerState
 from fedpriv.mechanisms.trust_models import Streams
 from fedpriv.models import tasks
+from fedpriv.models.copies import copied
 from fedpriv.queries.model_update import ModelUpdate
 
 _VALUES_AT_ONCE = 2**22
@@ -43,7 +43,7 @@ class Vote(ModelUpdate):
         start, inputs = torch.tensor(broadcast["weights"], device=device), broadcast["inputs"]
         whole = torch.ones(len(block.clients), len(self.layout.names), device=device)
         ballots = torch.zeros(len(block.clients), len(inputs), self.context.task.outputs)
-        teacher = copy.deepcopy(self.context.model)
+        teacher = copied(self.context.model)
         for at in np.flatnonzero(
             (block.sizes > 0) & ~np.isin(block.clients, list(trained.failures))
         ).tolist():

@@ -11,6 +11,7 @@ from fedpriv.core.vectors import Layout
 from fedpriv.data.base import Examples
 from fedpriv.engines.local import LocalModel
 from fedpriv.models.base import Loss
+from fedpriv.models.own_loss import as_written
 from fedpriv.runs.public import PublicSplit
 
 
@@ -32,7 +33,7 @@ def pretrain(
         for _ in range(split.epochs):
             for rows in np.split(generator.permutation(count), cuts):
                 x, y = (torch.from_numpy(array[rows]).to(device) for array in (examples.x, examples.y))
-                gradients = local.gradients(loss(local.module(x), y).mean())
+                gradients = local.gradients(as_written(loss)(local.module(x), y).mean())
                 for parameter, gradient in zip(local.parameters, gradients, strict=True):
                     parameter.grad = gradient
                 optimiser.step()

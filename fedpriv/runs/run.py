@@ -117,6 +117,8 @@ class Run:
 
     def step(self, transport: Transport) -> dict[str, Any] | None:
         """Run and commit one round, and return its metrics. `None` when the phase is over."""
+        if not transport.remote and not self.ledger.progress[self._index]:
+            self.phase.query.rehearse(self.client_job().clients)
         done = self._coordinator.step(transport)
         if done is None:
             self._over = self._index == len(self._phases) - 1
@@ -136,7 +138,8 @@ class Run:
     def _load(self, settings: Settings, workload: Workload) -> None:
         """Plan the job on this data and model."""
         self.workload = workload
-        self.job = self._make_job(settings.filled({"train.lr": getattr(workload.model, "local_lr", None)}))
+        lr = settings.train.default_lr(getattr(workload.model, "local_lr", None))
+        self.job = self._make_job(settings.filled({"train.lr": lr}))
         self.plan = self.job.plan
         """Of the phase that trains."""
         self.facts = self._facts()

@@ -1,6 +1,5 @@
 """What is trained and on what: the data, the model and the loss, loaded and checked before anything is spent."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -21,11 +20,14 @@ from fedpriv.data.sources.file_source import FileSource
 from fedpriv.data.sources.prepared import PreparedRecords
 from fedpriv.models import tasks
 from fedpriv.models.base import Loss
+from fedpriv.models.buffers import unmark
+from fedpriv.models.copies import copied
 from fedpriv.models.custom_metrics import named_loss, named_metrics
 from fedpriv.models.feature_cache import as_features
 from fedpriv.models.frozen import FrozenFront
+from fedpriv.models.own_loss import as_in_first_release, as_written
 from fedpriv.models.pretrained.tuning import adapter_files, has_adapter
-from fedpriv.models.validation import check_model
+from fedpriv.models.validation import prepare
 from fedpriv.planning.settings import Settings
 from fedpriv.runs import backbones
 from fedpriv.runs.pretraining import pretrain
@@ -51,7 +53,7 @@ class Workload:
 
     def model_with(self, weights: Tensor) -> nn.Module:
         """The whole trained model. It takes raw prepared inputs, and this workload's examples too."""
-        return _with_weights(self.model if self.whole is None else self.whole, weights)
+        return unmark(_with_weights(self.model if self.whole is None else self.whole, weights))
 
     def adapter(self, weights: Tensor, about: str) -> dict[str, bytes]:
         """The files of the LoRA adapter in peft's format, if the model has one. `about` is their metadata."""
@@ -60,8 +62,8 @@ class Workload:
     def score(self, weights: Tensor) -> dict[str, float]:
         if self.data.held_out is None:
             return {}
-        model = _with_weights(self.model, weights)
-        return tasks.evaluate(model, self.data.held_out, self.data.task, self.device, self.loss, self.metrics)
+        model, loss = _with_weights(self.model, weights), as_written(self.loss)
+        return tasks.evaluate(model, self.data.held_out, self.data.task, self.device, loss, self.metrics)
 
 
 def with_public_seed(settings: Settings) -> Settings:
@@ -154,7 +156,7 @@ def load_workload(
     backbones.require_own_tokens(settings, data)
     if share := settings.values.get("local_hold_out"):
         data = with_local_hold_out(data, share, settings.top.public_seed or 0)
-    model = build_model(settings, data.task) if model is None else copy.deepcopy(model).cpu()
+    model = build_model(settings, data.task) if model is None else copied(model).cpu()
     if settings.top.convert_batchnorm:
         from fedpriv.models.batchnorm import replace_batchnorm
 
@@ -166,7 +168,10 @@ def load_workload(
         data, whole, model = features, model, model.rest()
     data, public = split.apply(data, _public(settings).child("public split"))
     example = _example(data.clients)
-    check_model(model, loss, example, dpsgd=settings.record_budget is not None)
+    if settings.values.get("rules") == 1:
+        loss = as_in_first_release(loss)
+    dpsgd = settings.record_budget is not None
+    loss = prepare(model, loss, example, dpsgd=dpsgd, private=dpsgd or settings.user_budget is not None)
     if public is not None and split.epochs:
         pretrain(model, loss, public, split, device, _public(settings).child("pretraining"))
     workload = Workload(data, model, loss, device, example, metrics, public, whole)
@@ -176,7 +181,7 @@ def load_workload(
 
 
 def _with_weights(model: nn.Module, weights: Tensor) -> nn.Module:
-    model = copy.deepcopy(model)
+    model = copied(model)
     Layout.of(model).write(weights, model)
     return model
 

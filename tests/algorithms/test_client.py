@@ -110,7 +110,7 @@ def test_fused_fedprox_equals_its_own_step(dpsgd):
     case, data = FAST["mlp"], FAST["mlp"].clients(SIZES)
     fused, called, plain = (
         matrix(case.train(case.trainer(dpsgd, **settings), data))
-        for settings in ({"proximal": 2.0}, {"kind": using(GeneralFedProx, 2.0)}, {})
+        for settings in ({"proximal": 2.0}, {"kind": using(lambda lr: GeneralFedProx(LocalSgd(lr), 2.0))}, {})
     )
     assert_same(fused, called)
     assert (fused - plain).norm() > 0.05 * plain.norm()
@@ -118,7 +118,7 @@ def test_fused_fedprox_equals_its_own_step(dpsgd):
 
 def test_coefficients_are_read_only_from_a_step_that_is_linear():
     assert LinearStep.of(LocalSgd(0.1)) == LinearStep(0.1, 0.0)
-    assert LinearStep.of(FedProx(0.1, 0.5)) == LinearStep(0.1, 0.05)
-    assert all(LinearStep.of(FedProx(lr, mu)) for lr in (1e-12, 1, 1e12) for mu in (1e-12, 1, 1e12))
+    assert LinearStep.of(FedProx(LocalSgd(0.1), 0.5)) == LinearStep(0.1, 0.05)
+    assert all(LinearStep.of(FedProx(LocalSgd(lr), mu)) for lr in (1e-12, 1, 1e12) for mu in (1e-12, 1, 1e12))
     assert LinearStep.of(SignSgd(0.1)) is None
     assert LinearStep.of(ClippedMomentum(0.1)) is None

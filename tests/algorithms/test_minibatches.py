@@ -4,8 +4,9 @@ import torch
 from scipy import stats
 from torch.nn import functional
 
-from fedpriv.algorithms.minibatches import shuffled_epochs
-from fedpriv.data.base import ClientBlock
+from fedpriv.algorithms.minibatches import capped, shuffled_epochs
+from fedpriv.core.randomness import PublicStream
+from fedpriv.data.base import ArrayClients, ClientBlock
 from fedpriv.engines.dropout import KeyedDropout
 from tests.engines.zoo import FAST, PUBLIC
 
@@ -59,3 +60,13 @@ def test_dropout_masks_are_unbiased_and_independent():
         (first[1:], second[:-1]),
     ):
         assert abs(np.corrcoef(a.flatten(), b.flatten())[0, 1]) < 0.02
+
+
+def test_a_cap_draws_afresh_from_each_clients_own_examples():
+    owners = np.repeat(np.arange(3), [3, 40, 9])
+    clients = ArrayClients.from_owners(np.zeros((52, 1)), np.zeros(52), owners, 3)
+    block, streams = clients.block(np.arange(3)), [PublicStream.from_seed(seed) for seed in (0, 1)]
+    first, second = (capped(block, stream, 5) for stream in streams)
+    assert owners[first.rows].tolist() == [0] * 3 + [1] * 5 + [2] * 5 and len(set(first.rows)) == 13
+    assert first.sizes.tolist() == [3, 5, 5] and set(first.rows) != set(second.rows)
+    assert capped(clients.block(np.array([2])), streams[0], 5).rows.tolist() == first.rows[8:].tolist()

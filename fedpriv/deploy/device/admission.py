@@ -38,6 +38,7 @@ MOST_CONFIGURATION_BYTES = 1 << 24
 MOST_CLIENTS = 1_000_000
 MOST_ROUNDS = 100_000
 MOST_EPOCHS = 100
+MOST_STEP_ROWS = 1 << 24
 MOST_STEPS = 100_000
 MOST_INPUT_VALUES = 1 << 22
 
@@ -188,6 +189,10 @@ def _check_policy(settings: Settings, policy: Policy) -> None:
         settings.top.rounds <= MOST_ROUNDS and settings.train.epochs <= MOST_EPOCHS,
         "size",
         "rounds or epochs",
+    )
+    steps = settings.train.steps or 0
+    _insist(
+        steps <= MOST_STEPS and steps * settings.train.batch_size <= MOST_STEP_ROWS, "size", "train.steps"
     )
     _insist((settings.top.client or 0) <= MOST_CLIENTS, "size", "client")
     minimum = f"policy.min_cohort={policy.min_cohort}"

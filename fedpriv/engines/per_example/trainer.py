@@ -1,7 +1,8 @@
 """The `Trainer` that joins DP-SGD, an engine for its clipped gradients, and the client algorithm's step."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ class DpSgdTrainer:
     def _linear(self) -> LinearStep | None:
         return LinearStep.of(self.settings.algorithm)
 
+    def at_rate(self, lr: float) -> Self:
+        return replace(self, settings=replace(self.settings, lr=lr))
+
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         return self.engine.blocks(sizes, self.dpsgd.sample_rate)
 
@@ -37,6 +41,7 @@ class DpSgdTrainer:
         self, weights: Tensor, block: ClientBlock, public: PublicStream, secret: SecretStream
     ) -> Trained:
         start, split = weights.detach().to(self.local.device), self.local.split
+        self.local.begin_round(start)
         current = start.repeat(len(block.clients), 1)
         if not (linear := self._linear):
             general = block_step(self.settings.algorithm, split(current), split(start), vmap=False)

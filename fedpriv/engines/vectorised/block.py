@@ -1,8 +1,10 @@
 """Local training of a whole block of clients at once: the `vmap` and `layerwise` engines."""
 
 import contextlib
+import copy
 import dataclasses
 import math
+from typing import Self
 
 import numpy as np
 import torch
@@ -68,6 +70,9 @@ class BlockTrainer:
         self._stack = Stack(local, fast=analysis.layerwise)
         self._limits = costs.MemoryLimits.of(analysis.trace, local.device)
         self.linear = LinearStep.of(settings.algorithm)
+        self._optimiser_floats = sum(
+            each.numel() for each in settings.algorithm.initial_state(local.parameters)
+        )
         # A tapped weight has no gradient of its own, so it can only take a linear step.
         self.tappable = [
             index
@@ -75,21 +80,25 @@ class BlockTrainer:
             if analysis.layerwise and self.linear and use.kind in ("linear", "embedding")
         ]
 
+    def at_rate(self, lr: float) -> Self:
+        changed = copy.copy(self)
+        changed._settings = dataclasses.replace(self._settings, lr=lr)
+        changed._loop = self._loop and self._loop.at_rate(lr)
+        changed.linear = LinearStep.of(changed._settings.algorithm)
+        return changed
+
     def _factoring(self, sizes: np.ndarray) -> dict[int, np.ndarray]:
         """For each weight that can be tapped, whether clients of these sizes keep it factored.
 
         The forms round differently, so a client's must follow from its own size: otherwise one client could
         change the others' updates, and move the sum by more than its clip norm.
         """
-        uses, epochs = self._analysis.trace.uses, self._settings.epochs
+        uses = self._analysis.trace.uses
         if self._factor is not None:
             return {i: np.full(len(sizes), self._factor and uses[i].calls == 1) for i in self.tappable}
-        batches, shapes = -(-sizes // self._settings.batch_size), self._local.layout.shapes
-        padded = batches * np.minimum(sizes, self._settings.batch_size)
-        return {
-            i: costs.factoring_pays(uses[i], shapes[i], padded * epochs, batches * epochs)
-            for i in self.tappable
-        }
+        steps, shapes = self._settings.step_counts(sizes), self._local.layout.shapes
+        padded = steps * np.minimum(sizes, self._settings.batch_size)
+        return {i: costs.factoring_pays(uses[i], shapes[i], padded, steps) for i in self.tappable}
 
     def alone(self, sizes: np.ndarray) -> np.ndarray:
         """Whether clients of these sizes are left to the loop. Like the forms, it follows from a client's own size."""
@@ -102,9 +111,12 @@ class BlockTrainer:
         widths = np.clip(sizes, 1, settings.batch_size)
         kinds = [costs.width_class(widths), self.alone(sizes)]
         copied = np.full(len(sizes), float(layout.dimension))
-        state = sizes * float(self._analysis.features)
+        state, seen = (
+            sizes * float(self._analysis.features) + self._optimiser_floats,
+            settings.examples_seen(sizes),
+        )
         for index, factored in self._factoring(sizes).items():
-            floats = costs.factor_floats(trace.uses[index], layout.shapes[index], sizes * settings.epochs)
+            floats = costs.factor_floats(trace.uses[index], layout.shapes[index], seen)
             copied -= factored * layout.sizes[index]
             state += factored * floats
             kinds.append(factored)
@@ -139,7 +151,7 @@ class BlockTrainer:
         local, settings, backbone = self._local, self._settings, self._analysis.backbone
         device = local.device
         positions = dataclasses.replace(block, rows=np.arange(len(block.rows))) if backbone else block
-        plan = shuffled_epochs(positions, public, settings.epochs, settings.batch_size)
+        plan = shuffled_epochs(positions, public, settings.epochs, settings.batch_size, settings.steps)
         forms = self._forms(weights.detach().to(device), block.sizes, plan)
         copies = {index: form for index, form in enumerate(forms) if type(form) is Copies}
         taps = {index: form for index, form in enumerate(forms) if isinstance(form, TappedCopies | Factored)}
@@ -157,19 +169,18 @@ class BlockTrainer:
                     x, y = local.inputs(block, step.rows), local.targets(block, step.rows)
                 else:
                     x, y = features[to_device(step.rows, device)], local.targets(block, block.rows[step.rows])
-                k, real = len(step.counts), step.real.astype(np.float32)
-                shares = to_device(real / step.counts[:, None].astype(np.float32), device)
+                k = len(step.counts)
                 own = {index: form.values[:k] for index, form in copies.items()}
-                done = self._stack.run((x, y, to_device(step.keys, device)), shares, own, taps)
+                done = self._stack.run((x, y, to_device(step.keys, device)), step.counts, own, taps)
                 if linear:
                     for index, form in copies.items():
                         linear.apply(own[index], done.gradients[index], form.start)
                 else:
-                    general(list(done.gradients.values()))
+                    general(list(done.gradients.values()), done.unused)
                 for index, tap in taps.items():
                     tap.learn(done.tapped[index], k)
-                totals[:k] += (done.losses * to_device(real, device)).sum(1)
-        seen = to_device((block.sizes * settings.epochs).astype(np.float32), device)
+                totals[:k] += done.losses * to_device(step.counts, device)
+        seen = to_device(settings.examples_seen(block.sizes).astype(np.float32), device)
         losses = totals[to_device(np.argsort(plan.order), device)] / seen
         return Trained(PieceUpdates([form.finish() for form in forms], local.layout, plan.order), losses)
 

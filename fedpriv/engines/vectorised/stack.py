@@ -7,22 +7,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
+from fedpriv.engines.vectorised.batch_loss import batch_losses
 from fedpriv.engines.vectorised.levels import VmapLevels
 from fedpriv.engines.vectorised.rules import FastRules, SafeRules, Tap, Tape
+from fedpriv.models.base import Loss
+from fedpriv.models.own_loss import OwnLoss
 
 
 @dataclass(frozen=True)
 class Pass:
     losses: Tensor
-    """[K, width]."""
+    """[K, width] of each example; or [K] of each client's minibatch."""
     gradients: dict[int, Tensor]
     """For each of the weights that were given, by its index in the layout."""
     tapped: dict[int, list[Tensor]]
     """For each tap, the gradient of its outputs in each of its calls. It is empty for an unused layer."""
+    unused: frozenset[int]
+    """The weights whose gradients are zero because the loss did not use them."""
 
 
 class Stack:
@@ -45,28 +52,29 @@ class Stack:
     def run(
         self,
         batch: tuple[Tensor, Tensor, Tensor],
-        shares: Tensor | None,
+        counts: np.ndarray | None,
         weights: Mapping[int, Tensor],
         taps: Mapping[int, Tap],
     ) -> Pass:
         """Differentiates the losses of `batch`: inputs, targets and dropout keys, each [K, width, ...].
 
-        Each trainable tensor is in `weights` or in `taps`. With `shares` [K, width], vmap runs over clients:
-        the weights are [K, ...] and a loss is the sum under these shares. Without, it runs over examples too
-        and the weights are [K, width, ...], which gives each example's gradient.
+        Each trainable tensor is in `weights` or in `taps`. With `counts` [K], vmap runs over clients:
+        the weights are [K, ...] and a loss is that of a client's first examples. Without, it runs over examples
+        too and the weights are [K, width, ...], which gives each example's gradient.
         """
         parameters = self._local.parameters
         tape = Tape({id(parameters[index]): tap for index, tap in taps.items()}, self._local.device)
         leaves = {index: weight.detach().requires_grad_() for index, weight in weights.items()}
         with self._running():
-            losses = self._losses(batch, leaves, tape, by_example=shares is None)
-            total = losses.sum() if shares is None else (losses * shares).sum()
+            losses = self._losses(batch, counts, leaves, tape)
+            total = losses.sum()
             wanted: list[Any] = [*leaves.values(), *(edge for _, edge, _ in tape.calls)]
             wanted += [parameters[index] for index in taps]
             found = iter(torch.autograd.grad(total, wanted, allow_unused=True))
-        gradients = {}
+        gradients, unused = {}, set[int]()
         for index, leaf in leaves.items():
-            gradient = next(found)
+            if (gradient := next(found)) is None:
+                unused.add(index)
             gradients[index] = torch.zeros_like(leaf) if gradient is None else gradient
         by_tap: dict[int, list[Tensor]] = {id(tap): [] for tap in taps.values()}
         for (tap, _, shape), gradient in zip(tape.calls, found, strict=False):
@@ -75,11 +83,39 @@ class Stack:
             )
         if any(stray is not None for stray in found):
             raise NotImplementedError("the model uses a layer's weight outside that layer")
-        return Pass(losses.detach(), gradients, {index: by_tap[id(tap)] for index, tap in taps.items()})
+        tapped = {index: by_tap[id(tap)] for index, tap in taps.items()}
+        return Pass(losses.detach(), gradients, tapped, frozenset(unused))
 
     def _losses(
-        self, batch: tuple[Tensor, Tensor, Tensor], leaves: dict[int, Tensor], tape: Tape, *, by_example: bool
+        self,
+        batch: tuple[Tensor, Tensor, Tensor],
+        counts: np.ndarray | None,
+        leaves: dict[int, Tensor],
+        tape: Tape,
     ) -> Tensor:
+        loss, (clients, width) = self._local.loss, batch[2].shape
+        if counts is None:
+            return self._mapped(batch, leaves, tape, loss, by_example=True).reshape(clients, width)
+        if isinstance(loss, OwnLoss) and not loss.is_stock:
+            outputs = self._mapped(batch, leaves, tape, lambda outputs, _: outputs)
+            return batch_losses(loss, outputs, batch[1], counts)
+        real, device = (np.arange(width) < counts[:, None]).astype(np.float32), self._local.device
+        if isinstance(loss, OwnLoss):
+            shares = loss.shares(batch[1], to_device(real, device))
+        else:
+            shares = to_device(real / counts[:, None].astype(np.float32), device)
+        return (self._mapped(batch, leaves, tape, loss).reshape(clients, width) * shares).sum(1)
+
+    def _mapped(
+        self,
+        batch: tuple[Tensor, Tensor, Tensor],
+        leaves: dict[int, Tensor],
+        tape: Tape,
+        then: Loss,
+        *,
+        by_example: bool = False,
+    ) -> Tensor:
+        """`then`, of the model's outputs and the targets."""
         local = self._local
         clients, width = batch[2].shape
 
@@ -89,7 +125,7 @@ class Stack:
                 if index in own:
                     parameters[name] = own[index]
             with self._rules(keys, levels, tape):
-                return local.loss(local.outputs(x), y)
+                return then(local.outputs(x), y)
 
         def client(*tensors: Tensor) -> Tensor:
             levels = VmapLevels().entered(clients)
@@ -98,7 +134,7 @@ class Stack:
             return forward(levels, *tensors)
 
         tensors = [tensor.unsqueeze(2) for tensor in batch] if by_example else batch
-        return torch.vmap(client)(*tensors, *leaves.values()).reshape(clients, width)
+        return torch.vmap(client)(*tensors, *leaves.values())
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedpriv.accounting import events
+from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.modular import unsigned_type
 from fedpriv.data.base import FederatedData
 from fedpriv.federation.messages import Reply, Request
@@ -21,6 +22,9 @@ ROUND_MESSAGE = "train.fedpriv"
 OFFER = "offer"
 """A stage outside any round, which asks a device whether it would take part."""
 _SERVER_ONLY = ("seed", "data", "partition", "runtime", "output", "resume")
+_NEWER_TRAIN = ("optimizer", "momentum", "weight_decay", "schedule", "steps", "max_examples")
+"""Left out at their defaults, since an older device declines a key that it does not know."""
+_NEWER_JOBS = ('"phases": [', '"weighting": "examples"')
 _PLACES = ("path", "schema", "checkpoint", "backbone")
 COLUMN_SETTINGS = (
     "names",
@@ -44,6 +48,12 @@ def run_configuration(job: Job, data: FederatedData | None) -> str:
     """
     values = job.plan.settings.values
     settings = {key: without_paths(value) for key, value in values.items() if key not in _SERVER_ONLY}
+    usual = LocalTraining()
+    settings["train"] = {
+        key: value
+        for key, value in values["train"].items()
+        if key not in _NEWER_TRAIN or value != getattr(usual, key)
+    }
     task, schema = (None, None) if data is None else (dataclasses.asdict(data.task), data.schema)
     about: dict[str, Any] = {"task": task, "source": values["data"]["name"], "schema": schema}
     if unit := values["data"].get("unit"):
@@ -68,7 +78,7 @@ def request_arrays(request: Request) -> ArrayRecord:
 
 def write_request(request: Request, client: int, arrays: ArrayRecord, configuration: str) -> RecordDict:
     header: dict[str, Any] = {
-        "format": FORMAT if request.phase or '"phases": [' in configuration else 1,
+        "format": FORMAT if request.phase or any(text in configuration for text in _NEWER_JOBS) else 1,
         "phase": request.phase,
         "round": request.round,
         "stage": request.stage,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from torch import nn
 
 from fedpriv.core.errors import require
 from fedpriv.federation.messages import Transport
@@ -68,6 +69,11 @@ class PrivateStrategy(Strategy):
                     break
             result.arrays = self._arrays()
         return result
+
+    def trained_model(self) -> nn.Module:
+        """A copy of the model with the last committed round's weights, and with GroupNorm if it was converted."""
+        require(self.run.is_open or bool(self.run.summary), "Nothing is trained yet: call start(grid) first.")
+        return self.run.workload.model_with(self.run.weights).cpu().eval()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -11,6 +11,7 @@ from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 from torch import nn
 
+import fedpriv
 from fedpriv.core.errors import InputError, RunError
 from fedpriv.deploy.device.ledger import open_ledger
 from fedpriv.flower import add_client, make_strategy
@@ -109,3 +110,19 @@ def test_a_node_keeps_its_policy_and_its_errors_to_itself(tmp_path):
 def test_bad_settings_are_refused(settings, remedy):
     with pytest.raises(InputError, match=remedy):
         make_strategy(nn.Linear(4, 2), examples(0), *settings)
+
+
+def test_a_converted_model_is_handed_back(tmp_path):
+    model, app = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)), ClientApp()
+    add_client(
+        app,
+        model,
+        lambda context: examples(context.node_config["partition-id"]),
+        lambda context: tmp_path / str(context.node_config["partition-id"]),
+    )
+    settings = "client=3", "rounds=1", "convert_batchnorm=true", f"output={tmp_path / 'run'}"
+    strategy = make_strategy(model, examples(0), *settings)
+    result = strategy.start(DirectGrid(app, [{"partition-id": number} for number in range(3)]))
+    for trained in (strategy.trained_model(), fedpriv.load(tmp_path / "run", model).module):
+        assert isinstance(trained[1], nn.GroupNorm) and not torch.equal(trained[0].weight, model[0].weight)
+        torch.testing.assert_close(trained.state_dict(), dict(result.arrays.to_torch_state_dict()))

@@ -1,0 +1,42 @@
+"""Looks for any gradient at all in a simulation's clients, so that no budget is spent on a run that cannot learn."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fedpriv.data.base import ClientBlock, Clients
+from fedpriv.engines.local import LocalModel
+
+_MOST_BATCHES = 5000
+
+
+def has_gradient(local: LocalModel, clients: Clients, batch_size: int, *, by_example: bool) -> bool:
+    """False if the minibatches that run all give a gradient that is zero or not finite.
+
+    It returns at the first gradient, which is almost always in the first minibatch. Errors are left to the rounds.
+    """
+    ran = False
+    for block, rows in itertools.islice(_batches(clients, batch_size), _MOST_BATCHES):
+        with contextlib.suppress(Exception), local.seeded(0), torch.enable_grad():
+            x, y = local.inputs(block, rows), local.targets(block, rows)
+            keys = torch.arange(len(rows), dtype=torch.int32, device=local.device)
+            # Unequal weights, since examples' gradients that cancel in a sum need not once they are clipped.
+            shares = torch.linspace(1, 2, len(rows), device=local.device)
+            total = (local.losses(x, y, keys) * shares).sum() if by_example else local.batch_loss(x, y, keys)
+            gradient = torch.cat([each.flatten() for each in local.gradients(total)])
+            if gradient.nan_to_num(0.0, 0.0, 0.0).any() and (by_example or gradient.isfinite().all()):
+                return True
+            ran = True
+    return not ran
+
+
+def _batches(clients: Clients, batch_size: int) -> Iterator[tuple[ClientBlock, np.ndarray]]:
+    generator = np.random.default_rng(0)
+    for client in generator.choice(clients.population, min(clients.population, 100_000), replace=False):
+        if clients.sizes(one := np.array([client]))[0]:
+            block = clients.block(one)
+            rows = generator.permutation(block.rows)
+            yield from ((block, rows[at : at + batch_size]) for at in range(0, len(rows), batch_size))
