@@ -15,7 +15,7 @@ label: null  # null takes label, fine_label, character or y
 user: null  # null takes writer_id, user_id, user, client_id, speaker_id or character_id
 partitioner: null  # such as PathologicalPartitioner, in place of the partition group
 partitioner_args: {}  # such as +data.partitioner_args.num_classes_per_partition=2
-task: auto  # classification, regression or next_token
+task: auto  # classification, regression, next_token, multi_label, survival, segmentation or reconstruction
 size: null  # pixels a side; null keeps the size of the first image
 mean: null  # public constants for (x - mean) / std; null is 127.5 for images, and inferred for arrays
 std: null  # null is 63.75 for images

@@ -8,9 +8,10 @@ hold_out: users  # whole users, or rows: that share of the examples, whoever hol
 schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 features: x  # the array of inputs
-label: y  # the array of classes or targets
+label: y  # the array of classes, targets or masks; or several, such as [event,time]
 user: null  # the array of user ids; null takes one named user, user_id, client or the like
-task: auto  # classification or regression; auto is regression where labels have fractions
+task: auto  # classification, regression, multi_label, survival, segmentation or reconstruction; auto asks where in doubt
+classes: []  # the public classes, the labels' names, or the masks' values that are scored; empty infers them
 shape: null  # of one example; null keeps it, and puts the channels of uint8 images first
 mean: null  # public constants for (x - mean) / std; null infers them
 std: null  # set it with mean

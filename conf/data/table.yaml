@@ -1,12 +1,12 @@
 # Your own rows: CSV, TSV, Parquet or xlsx, gzipped or not. A column is a name, or a position from 1.
 name: table
 path: null  # a file; or a folder or pattern, where each file is one user unless `user` is set
-label: null  # the column to predict
+label: null  # the column to predict; or several, such as [event,time], with a task
 user: null  # the column that says whose row it is; without one, a partition makes the clients
 unit: null  # under DP-SGD, the column whose rows are protected together, such as patient; null is each row
 schema: null  # a public JSON or YAML file of ranges and categories; null infers them
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
-task: auto  # classification or regression; auto is classification, and asks when the label looks continuous
+task: auto  # classification, regression, multi_label or survival; auto classifies, and asks where in doubt
 threshold: null  # makes two classes of a numeric label: below it, and from it up
 columns: null  # the features; null is every other column that does not look like an identifier
 exclude: null  # columns to leave out

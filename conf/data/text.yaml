@@ -8,7 +8,7 @@ schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
 format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or document (a text a file)
 text: text  # the column or field of texts; in a table, a position from 1 also works
-label: null  # the column of labels; without any, the task is next_token
+label: null  # the column of labels, or a list of them; without any, the task is next_token
 user: null  # the column of user ids
 unit: null  # under DP-SGD, the column whose texts are protected together; null is each text
 names: []  # the columns of a table with no header
@@ -17,7 +17,7 @@ charset: null  # such as cp932; null reads UTF-8, UTF-16 and Windows-1252, and g
 pattern: "*"  # the files to read in a folder
 folders: users  # what each file or folder in data.path stands for: users, classes or none
 drop_users: []  # user ids to leave out
-task: auto  # classification, regression or next_token
+task: auto  # classification, regression, next_token, multi_label or survival
 tokens: auto  # character or word; auto is characters for next_token, and otherwise words, or characters in scripts with no spaces
 length: 64  # tokens in an example
 vocabulary_size: 2000  # the commonest tokens to keep

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import csv
+import math
 import os
 import re
 import sys
@@ -48,8 +49,8 @@ def main(argv: Sequence[str]) -> int:
 
     run = open_run(given.run)
     require(
-        not (given.probabilities and run.task.kind == "regression"),
-        "A regression has no classes: remove --probabilities.",
+        not given.probabilities or run.task.has_classes,
+        f"A {run.task.kind} model has no classes: remove --probabilities.",
     )
     model = run.model(trust=given.trust)
     found = inputs.from_file(run, given.data, options, given.keep)
@@ -85,15 +86,36 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def _header(task: "TaskSpec", every_class: bool) -> list[str]:
-    if task.kind == "regression":
-        return ["prediction"] if task.outputs == 1 else [f"prediction_{n + 1}" for n in range(task.outputs)]
+    if task.kind == "survival":
+        return ["log_hazard"]
+    if task.fits_numbers:
+        names = task.class_names or range(1, task.outputs + 1)
+        return ["prediction"] if task.outputs == 1 else [f"prediction_{name}" for name in names]
     names = task.class_names or range(task.outputs)
+    if task.kind == "multi_label":
+        return [*(f"prediction_{name}" for name in names), *(f"p({name})" for name in names if every_class)]
+    if task.kind == "segmentation":
+        places = range(1, math.prod(task.positions) + 1)
+        chances = (f"p({name})_{place}" for name in names if every_class for place in places)
+        return [*(f"prediction_{place}" for place in places), *chances]
     return ["prediction", "probability", *(f"p({name})" for name in names if every_class)]
 
 
 def _row(task: "TaskSpec", values: "np.ndarray", every_class: bool) -> list[Any]:
-    if task.kind == "regression":
-        return [f"{value:.9g}" for value in values]
+    """A mask or a reconstruction is flattened, with its last axis running fastest."""
+    if not task.has_classes:
+        return [f"{value:.9g}" for value in values.flat]
+    if task.kind in ("multi_label", "segmentation"):
+        if task.kind == "multi_label":
+            chosen = (values > 0.5).astype(int).tolist()
+        else:
+            values = (values.reshape(-1, task.outputs).T if task.class_axis == -1 else values).reshape(
+                task.outputs, -1
+            )
+            chosen = [
+                task.class_names[best] if task.class_names else best for best in values.argmax(0).tolist()
+            ]
+        return [*chosen, *(f"{chance:.6g}" for chance in values.flat if every_class)]
     best = int(values.argmax())
     chances = [values[best], *(values if every_class else ())]
     return [task.class_names[best] if task.class_names else best, *(f"{chance:.6g}" for chance in chances)]

@@ -21,7 +21,9 @@ def contents(records: Records) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(inputs, list | np.ndarray):
         content = digests(inputs) if isinstance(inputs, list) else row_digests(inputs)
         if records.labels is not None and records.labels.ndim > 1:
-            content = combined(content, row_digests(records.labels))
+            rows = records.labels
+            words = rows.dtype.kind in "OUS"
+            content = combined(content, digests(map(repr, rows.tolist())) if words else row_digests(rows))
         elif records.labels is not None:
             spellings, codes = records.spelt("label")
             content = combined(content, digests(spellings)[codes])
@@ -79,7 +81,7 @@ def _table_contents(records: Any) -> tuple[np.ndarray, np.ndarray]:
     from fedpriv.data.tabular.numbers import read_numbers
 
     content, exact = np.zeros(len(records), np.uint64), np.zeros(len(records), np.uint64)
-    for name in (records.roles.label, *records.roles.inputs):
+    for name in (*records.roles.labels, *records.roles.inputs):
         column = records.inputs.columns[name]
         numbers = read_numbers(column.values)
         others = np.isnan(numbers) & ~absent(column.values, numeric=True)

@@ -55,7 +55,8 @@ def from_python(run: StoredRun, rows: Any) -> np.ndarray:
             "This model reads text: give a list of one or more texts.",
         )
         return _encoded(run, schema, Records(texts))
-    if isinstance(rows, np.ndarray) and rows.shape[1:] != run.task.input_shape:
+    masked = schema is not None and schema.task == "segmentation"
+    if isinstance(rows, np.ndarray) and rows.shape[1:] != run.task.input_shape and not masked:
         rows = channels_first(rows)
     return _encoded(run, schema, Records(as_array(rows, "The input")))
 
@@ -95,6 +96,12 @@ def from_file(run: StoredRun, path: Path, options: Mapping[str, Any], keep: str 
     if isinstance(records.inputs, list):
         places["text"] = records.inputs
     return Inputs(_encoded(run, schema, records), places)
+
+
+def in_own_units(run: StoredRun, outputs: np.ndarray) -> np.ndarray:
+    """Predicted numbers, with the scaling undone that their targets had in training."""
+    schema = _schema(run) if run.schema else None
+    return outputs if schema is None else schema.in_own_units(outputs)
 
 
 def _reader(run: StoredRun, schema: Schema | None, path: Path) -> str:

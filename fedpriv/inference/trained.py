@@ -102,10 +102,7 @@ def predictions(run: StoredRun, module: nn.Module, x: np.ndarray) -> Iterator[np
 
 def _numbers(run: StoredRun, outputs: np.ndarray) -> np.ndarray:
     outputs = outputs[:, None] if outputs.ndim == 1 else outputs
-    if run.task.kind == "reconstruction" and not run.from_python:
-        return outputs.reshape(len(outputs), *run.task.input_shape)
-    label = (run.schema or {}).get("label", {}) if run.task.kind == "regression" else {}
-    return np.asarray(outputs * float(label.get("scale", 1)) + float(label.get("center", 0)))
+    return outputs if run.from_python else inputs.in_own_units(run, outputs)
 
 
 def _after_the_prompt(run: StoredRun, outputs: Tensor, rows: np.ndarray) -> Tensor:

@@ -9,6 +9,7 @@ from fedpriv.models.base import ModelSpec
 from fedpriv.models.basic import Linear
 from fedpriv.models.embeddings import Bag, Recommender
 from fedpriv.models.lstm import Lstm
+from fedpriv.models.segmenter import Segmenter
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class AutoModel(ModelSpec):
     def choose(self, task: TaskSpec) -> ModelSpec:
         if task.kind == "next_token":
             return Lstm()
+        if task.kind == "segmentation":
+            return Segmenter()
         if task.sequence:
             return Bag()
         return Recommender() if task.vocabulary else Linear()

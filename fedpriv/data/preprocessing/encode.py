@@ -11,6 +11,7 @@ from fedpriv.data.files import check_size
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Hashed, Schema
 from fedpriv.data.preprocessing.subwords import SubwordEncoder
+from fedpriv.data.preprocessing.targets import compound_targets, is_compound, with_channels
 from fedpriv.data.preprocessing.tokens import VocabularyEncoder, doubts
 from fedpriv.data.tabular.words import category_key, compact_key, listed
 
@@ -26,7 +27,10 @@ def encode(records: Records, schema: Schema, notes: list[str], *, labelled: bool
         x = encode_features(records, schema, notes)
     elif isinstance(inputs, np.ndarray):
         require(not schema.tokens, "The schema is for text, and this data is numbers: check data.schema.")
-        x = _scaled(inputs, schema)
+        segments = schema.task == "segmentation"
+        x = _scaled(with_channels(inputs, schema.input_shape[1:]) if segments else inputs, schema)
+        if schema.task == "reconstruction" and labelled:
+            return Examples(x, x, owners, groups=groups)
     elif schema.tokens is None:
         raise InputError("The schema is for numbers, and this data is text: check data.schema.")
     else:
@@ -67,8 +71,10 @@ def encode_locally(records: Records, schema: Schema, *, labelled: bool) -> Examp
 
 def fitting(records: Records, schema: Schema) -> np.ndarray:
     """A mask of the records whose label the schema can encode. Each is judged by itself."""
-    if schema.task == "next_token" or not records.has("label"):
+    if schema.task in ("next_token", "reconstruction") or not records.has("label"):
         return np.ones(len(records), bool)
+    if is_compound(schema):
+        return compound_targets(records, schema)[1]
     if any(schema.known_classes):
         return _class_numbers(records, schema) >= 0
     center, scale = schema.unit
@@ -78,6 +84,10 @@ def fitting(records: Records, schema: Schema) -> np.ndarray:
 
 def _targets(records: Records, schema: Schema) -> np.ndarray:
     require(records.has("label"), f"The task is {schema.task}, and this data has no labels: set data.label.")
+    if is_compound(schema):
+        y, fits = compound_targets(records, schema)
+        require(bool(fits.all()), f"A record's labels do not fit the task {schema.task}: correct them.")
+        return y
     if schema.label and schema.label.threshold is not None:
         numbers = records.labels_by(schema)[:, 0]
         require(not np.isnan(numbers).any(), "data.threshold needs a number as each label: correct them.")

@@ -1,6 +1,7 @@
 """Step two of three: infers a schema from records. What it finds is private, and outside the guarantee."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -8,18 +9,22 @@ import numpy as np
 from annotated_types import Interval
 
 from fedpriv.core.errors import require
+from fedpriv.core.task import TaskKind
 from fedpriv.data.base import RULES
 from fedpriv.data.preprocessing import tokens
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.targets import mask_values
 from fedpriv.data.preprocessing.tokens import TokenUnit
 from fedpriv.data.tabular import limits
-from fedpriv.data.tabular.words import compact_key, natural_order
+from fedpriv.data.tabular.words import compact_key, listed, natural_order
 
-TaskChoice = Literal["auto", "classification", "regression", "next_token"]
+TaskChoice = Literal["auto", TaskKind]
 TokenChoice = Literal["auto", "character", "word"]
 TextLength = Annotated[int, Interval(ge=1, le=4096)]
 VocabularySize = Annotated[int, Interval(ge=1, le=1_000_000)]
+_VOID = 255
+"""In many data sets' masks, the value of pixels that have no class."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ def infer(
     """Classes come from `everyone` and `test`, and all else from the records that the mask `training` keeps."""
     shaping, learnt, notes = everyone.where(training), list[str](), list[str]()
     if isinstance(shaping.inputs, list | np.ndarray):
-        fields = _target(everyone, test, options)
+        fields = _target(shaping if options.task == "segmentation" else everyone, test, options)
         fields |= (_text if isinstance(shaping.inputs, list) else _array)(shaping, options, fields["task"])
         learnt += ["label set"] * ("classes" in fields and not everyone.classes)
         learnt += ["vocabulary"] * ("vocabulary" in fields)
@@ -83,6 +88,7 @@ def infer(
 def _table(everyone: Any, training: Any, options: InferenceOptions) -> tuple[dict[str, Any], list[str]]:
     from fedpriv.data.preprocessing.infer_columns import infer_features, infer_label, infer_with_conventions
 
+    label: Any
     if training.settled:
         label = infer_label(everyone, training, options.task, options.threshold)
         features, notes = infer_features(training, options.encoding)
@@ -90,7 +96,8 @@ def _table(everyone: Any, training: Any, options: InferenceOptions) -> tuple[dic
         label, features, notes = infer_with_conventions(everyone, training, options)
     names = [options.names] if isinstance(options.names, str | int) else options.names or ()
     stated = {key: getattr(options, key) for key in ("encoding", "decimal", "date_order")}
-    found = {"inferred": True, "user": everyone.roles.user, "label": label, "features": features}
+    found = {"inferred": True, "user": everyone.roles.user, "features": features}
+    found |= {"task": options.task, "labels": label} if everyone.roles.more_labels else {"label": label}
     return {"format": 1 if training.settled else FORMAT, "names": names, **stated, **found}, notes
 
 
@@ -98,10 +105,40 @@ def _target(records: Records, test: Records | None, options: InferenceOptions) -
     task = _task(records) if options.task == "auto" else options.task
     if task == "next_token":
         return {"task": task}
+    if task == "reconstruction":
+        return {"format": FORMAT, "task": task}
     require(records.has("label"), f"data.task={task} needs labels: set data.label.")
+    if task == "segmentation":
+        return {"format": FORMAT, "task": task, "classes": records.classes or _mask_classes(records)}
+    if task in ("multi_label", "survival"):
+        return {
+            "format": FORMAT,
+            "task": task,
+            **row_fields(task, np.shape(np.asarray(records.labels))[1:], records.classes),
+        }
     if task == "regression":
         return {"task": task, "targets": math.prod(np.shape(np.asarray(records.labels))[1:])}
     return {"task": task, "classes": records.classes or _classes([records, test], options)}
+
+
+def row_fields(task: str, shape: tuple[int, ...], names: Sequence[str]) -> dict[str, Any]:
+    """What a schema says of `multi_label` or `survival` targets of this shape. All of it is public."""
+    return {} if task == "survival" else {"classes": list(names)} if names else {"targets": math.prod(shape)}
+
+
+def _mask_classes(records: Records) -> list[str]:
+    values = mask_values(records).tolist()
+    require(
+        2 <= len(values) <= limits.CLASSES,
+        f"The masks take {len(values):,} distinct value(s), and segmentation needs 2 to {limits.CLASSES:,}: check "
+        "data.label.",
+    )
+    require(
+        len(values) == 2 or _VOID not in values or _VOID - 1 in values,
+        f"The masks hold {listed(values)}, and {_VOID} may be a class or mark pixels that have none: list the "
+        "classes in data.classes, and other values are not scored.",
+    )
+    return list(map(str, values))
 
 
 def _task(records: Records) -> TaskChoice:
@@ -133,8 +170,8 @@ def _text(records: Records, options: InferenceOptions, task: str) -> dict[str, A
         return {"input_shape": (options.length,), "tokens": "subword", "tokenizer": options.tokenizer}
     unit = options.token_unit(task)
     vocabulary = tokens.commonest(records.inputs, unit, options.vocabulary_size)
-    version = FORMAT if unit == "any_script" else 1
-    return {"format": version, "input_shape": (options.length,), "tokens": unit, "vocabulary": vocabulary}
+    fields = {"input_shape": (options.length,), "tokens": unit, "vocabulary": vocabulary}
+    return fields | ({"format": FORMAT} if unit == "any_script" else {})
 
 
 def _array(records: Records, options: InferenceOptions, task: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.identifiers import number_identifier, text_identifier
 from fedpriv.data.preprocessing.schema import BINS, Category, Feature, LabelColumn, Measure
 from fedpriv.data.preprocessing.table_records import TableRecords
+from fedpriv.data.preprocessing.targets import declared_labels
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.cells import Cells
 from fedpriv.data.tabular.cleaning import Conventions, absent, measurements, settle
@@ -33,7 +34,7 @@ _FULL_SCALE_COLUMNS = 32
 
 def infer_with_conventions(
     everyone: TableRecords, training: TableRecords, options: "InferenceOptions"
-) -> tuple[LabelColumn, list[Feature], list[str]]:
+) -> tuple[LabelColumn | list[dict[str, Any]], list[Feature], list[str]]:
     """From cells as they were typed. Each entry records how its column writes numbers or dates."""
     typed, roles = training.inputs, training.roles
     cells, found = settle(replace(typed, notes=()), roles.measured, training.given, Conventions())
@@ -45,10 +46,17 @@ def infer_with_conventions(
         proven = decimal_styles(typed.columns[name].values) if numeric else set()
         return {"decimal": proven.pop() if len(proven) == 1 and not training.given.decimal else None}
 
-    label = infer_label(
-        everyone if options.threshold is None else training, training, options.task, options.threshold
-    )
-    label = label.model_copy(update={"decimal": conventions(label.column, label.numeric)["decimal"]})
+    label: LabelColumn | list[dict[str, Any]]
+    if roles.more_labels:
+        label = [
+            entry | {"decimal": conventions(entry["column"], entry["column"] in roles.measured)["decimal"]}
+            for entry in _several_labels(training, options)
+        ]
+    else:
+        label = infer_label(
+            everyone if options.threshold is None else training, training, options.task, options.threshold
+        )
+        label = label.model_copy(update={"decimal": conventions(label.column, label.numeric)["decimal"]})
     features, notes = infer_features(training, options.encoding)
     for index, feature in enumerate(features):
         update: dict[str, object] = dict(conventions(feature.column, feature.type == "number"))
@@ -56,6 +64,14 @@ def infer_with_conventions(
             update["categories"] = tuple(_categories(typed.columns[feature.column]))
         features[index] = feature.model_copy(update=update)
     return label, features, [*cells.notes, *notes]
+
+
+def _several_labels(training: TableRecords, options: "InferenceOptions") -> list[dict[str, Any]]:
+    roles = training.roles
+    if options.task != "regression":
+        return declared_labels(roles.labels, options.task, options.threshold, roles.markers)
+    singly = (replace(training, roles=replace(roles, label=name, more_labels=())) for name in roles.labels)
+    return [infer_label(one, one, "regression", None).model_dump() for one in singly]
 
 
 def infer_features(records: TableRecords, encoding: str) -> tuple[list[Feature], list[str]]:

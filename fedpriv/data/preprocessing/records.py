@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.core.task import TaskKind
 from fedpriv.data.preprocessing.hashing import bucket
 from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.tabular.words import column_key, counted
@@ -42,6 +43,8 @@ class Records:
     """That column; or `text`, where the examples cut from one text are a group."""
     extra: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Further columns that are no inputs, by `column_key`."""
+    task: TaskKind | None = None
+    """The task, where the file's format declares it."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -100,6 +103,9 @@ class Records:
 
     def labels_by(self, schema: Schema) -> np.ndarray:
         """As `label_numbers`, with NaN for a label that is no number."""
+        return self.numbers_or_nan()
+
+    def numbers_or_nan(self) -> np.ndarray:
         if self.labels is None or self.labels.dtype.kind not in "OUS":
             return self.label_numbers()
         return np.array([_number(label) for label in self.labels.flat]).reshape(self.labels.shape)

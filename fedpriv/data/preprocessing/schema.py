@@ -23,7 +23,7 @@ from pydantic import (
 
 from fedpriv.core.components import unknown_setting
 from fedpriv.core.errors import InputError, require
-from fedpriv.core.task import TaskSpec
+from fedpriv.core.task import TaskKind, TaskSpec
 from fedpriv.data.files import MIB, existing, read_text
 from fedpriv.data.preprocessing import subwords
 from fedpriv.data.preprocessing.hashing import bucket_positions
@@ -36,7 +36,17 @@ FORMAT = 2
 BINS = 16
 """How many ids stand for a number under `encoding: ids`, unless the schema gives `edges`."""
 _MOST_BYTES = 64 * MIB
-_TABLE_KEYS = {"inferred", "encoding", "user", "names", "decimal", "date_order", "label", "features"}
+_TABLE_KEYS = {
+    "inferred",
+    "encoding",
+    "user",
+    "names",
+    "decimal",
+    "date_order",
+    "label",
+    "labels",
+    "features",
+}
 
 Spelling = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
 ColumnKey = Annotated[str, BeforeValidator(lambda v: column_key(v) if isinstance(v, str | int) else v)]
@@ -173,6 +183,20 @@ class LabelColumn(_SchemaEntry):
         return self.threshold is not None or self.scale is not None
 
 
+class OneOfSeveralLabels(LabelColumn):
+    """A number, with `scale`; or else no and yes: the two `classes`, either side of `threshold`, or 0 and 1."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        given = sum(value is not None for value in (self.classes, self.threshold, self.scale))
+        require(given <= 1 and not self.hashed, "give at most one of classes, threshold and scale")
+        require(
+            len(self.classes or "01") == 2, "classes must list two: the one for no, and then the one for yes"
+        )
+        _check_distinct([category_key(text) for text in self.classes or ()])
+        return self
+
+
 class SchemaCost(_SchemaEntry):
     """The guarantee of the private statistics that a schema came from."""
 
@@ -195,15 +219,18 @@ class Schema(_SchemaEntry):
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
     label: LabelColumn | None = None
+    labels: tuple[OneOfSeveralLabels, ...] = ()
+    """In place of `label`, with a `task`."""
     features: tuple[Annotated[Feature, Field(discriminator="type")], ...] = ()
 
-    task: Literal["classification", "regression", "next_token"] | None = None
+    task: TaskKind | None = None
     input_shape: tuple[PositiveInt, ...] = ()
     """For text, the one length that examples are cut or padded to."""
     classes: tuple[Spelling, ...] = Field(default=(), max_length=limits.CLASSES)
+    """For `multi_label` the labels' names, and for `segmentation` the masks' values."""
     hashed_classes: Hashed | None = None
     targets: PositiveInt = 1
-    """Of a regression."""
+    """Of a regression, or the labels of `multi_label` where `classes` does not name them."""
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
     """Inputs become (x − mean) / std. Each holds one number, or one for every input value."""
@@ -216,19 +243,20 @@ class Schema(_SchemaEntry):
     @model_validator(mode="after")
     def _check(self) -> Self:
         table = self.source == "table"
-        for key in ("label", "features") if table else ("task", "input_shape"):
+        targets = ("labels", "task") if self.labels else ("label",)
+        for key in (*targets, "features") if table else ("task", "input_shape"):
             require(bool(getattr(self, key)), f"{key} is missing")
-        for key in self.model_fields_set - {"format", "source", "cost"}:
+        for key in self.model_fields_set - {"format", "source", "cost", *(["task"] if self.labels else [])}:
             require((key in _TABLE_KEYS) == table, f"{key}: no such key for data={self.source}")
-        _check_distinct(
-            [*self.columns, *filter(None, (self.label.column if self.label else None, self.user))]
-        )
+        labels = [label.column for label in self.label_columns]
+        _check_distinct([*self.columns, *labels, *filter(None, [self.user])])
+        self._check_targets()
         _check_distinct(self.classes)
         _check_distinct(self.vocabulary)
         for key, values in (("mean", self.mean), ("std", self.std)):
             fits = len(values) in (1, math.prod(self.input_shape))
             require(fits, f"{key} must hold one number, or one for each input value")
-        if self.task == "classification" or (self.label and not self.label.numeric):
+        if self.task in ("classification", "segmentation") or (self.label and not self.label.numeric):
             require(1 < len(self.class_names) <= limits.CLASSES, f"classes must list 2 to {limits.CLASSES:,}")
         if self.tokens or self.task == "next_token":
             known = self.tokenizer if self.tokens == "subword" else self.vocabulary or self.hashed_vocabulary
@@ -237,6 +265,33 @@ class Schema(_SchemaEntry):
         overlapping = self.tokens == "any_script" and self.task == "next_token"
         require(not overlapping, "any_script tokens overlap, so next_token needs character or word")
         return self
+
+    def _check_targets(self) -> None:
+        if self.labels:
+            require(self.label is None and len(self.labels) > 1, "give one label, or two or more labels")
+            scaled = [label.scale is not None for label in self.labels]
+            fits = {
+                "regression": all(scaled),
+                "multi_label": not any(scaled),
+                "survival": scaled == [False, True],
+            }
+            require(
+                fits.get(str(self.task), False),
+                "labels need the task regression (each with a scale), multi_label (none with one), or survival "
+                "(the event, and then the time with a scale)",
+            )
+        if self.task in ("segmentation", "reconstruction"):
+            require(not self.tokens, f"{self.task} needs arrays, not text")
+        if self.task == "segmentation":
+            require(len(self.input_shape) > 1, "input_shape must list the channels, and then a mask's shape")
+            whole = all(name.removeprefix("-").isdecimal() for name in self.classes)
+            require(
+                whole and not self.hashed_classes, "classes must list the masks' values, as whole numbers"
+            )
+
+    @property
+    def label_columns(self) -> tuple[LabelColumn, ...]:
+        return (self.label,) if self.label else self.labels
 
     @property
     def columns(self) -> list[str]:
@@ -259,7 +314,8 @@ class Schema(_SchemaEntry):
         """Those that are spelt out, and those that are known by bucket."""
         if self.label:
             return self.label.classes or (), self.label.hashed
-        return (self.classes, self.hashed_classes) if self.task == "classification" else ((), None)
+        listed = self.task in ("classification", "segmentation")
+        return (self.classes, self.hashed_classes) if listed else ((), None)
 
     @property
     def unit(self) -> tuple[float, float]:
@@ -274,10 +330,24 @@ class Schema(_SchemaEntry):
         if self.tokens == "subword":
             tokens = subwords.spellings(self.tokenizer)
         names = tokens if kind == "next_token" else self.class_names
+        if kind in ("multi_label", "regression") and self.labels:
+            names = tuple(label.column for label in self.labels)
+        elif kind == "multi_label":
+            names = self.classes or tuple(f"label_{number + 1}" for number in range(self.targets))
         shape, ids = self.input_shape or (self.width,), len(tokens)
         if self.encoding == "ids":
             shape, ids = (len(self.features),), self.width
-        return TaskSpec(kind, shape, len(names) or self.targets, names, ids, bool(tokens))
+        unnamed = {"survival": 1, "reconstruction": math.prod(shape)}.get(kind, self.targets)
+        return TaskSpec(kind, shape, len(names) or unnamed, names, ids, bool(tokens))
+
+    def in_own_units(self, outputs: np.ndarray) -> np.ndarray:
+        """A regression's [n, targets], or a reconstruction, with the schema's scaling undone."""
+        if self.task == "reconstruction":
+            flat = outputs.reshape(len(outputs), math.prod(self.input_shape))
+            return np.asarray(flat * self.std + self.mean).reshape(len(outputs), *self.input_shape)
+        if self.task_spec.kind != "regression" or not (labels := self.label_columns):
+            return outputs
+        return np.asarray(outputs * [each.scale for each in labels] + [each.center for each in labels])
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

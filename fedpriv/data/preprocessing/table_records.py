@@ -9,6 +9,7 @@ import numpy as np
 from fedpriv.core.errors import require
 from fedpriv.data.preprocessing.records import RecordField, Records
 from fedpriv.data.preprocessing.schema import Feature, LabelColumn, Measure, Schema
+from fedpriv.data.preprocessing.targets import flag_numbers
 from fedpriv.data.tabular.cells import Cells
 from fedpriv.data.tabular.cleaning import (
     Conventions,
@@ -22,7 +23,7 @@ from fedpriv.data.tabular.grid import Column, matches
 from fedpriv.data.tabular.numbers import AMBIGUOUS, decimal_styles
 from fedpriv.data.tabular.parsers import parse_dates, parse_numbers
 from fedpriv.data.tabular.typed import python_columns
-from fedpriv.data.tabular.words import category_key, column_key, counted, listed
+from fedpriv.data.tabular.words import category_key, column_key, counted, listed, shown
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,16 @@ class ColumnRoles:
     notes: tuple[str, ...] = ()
     extra: Mapping[str, str] = field(default_factory=dict)
     """The columns of `data.unit` and of the tiers, which are no inputs, by the key of the setting's value."""
+    more_labels: tuple[str, ...] = ()
+    """After `label`, where there are several."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return () if self.label is None else (self.label, *self.more_labels)
 
     @property
     def needed(self) -> list[str]:
-        names = (self.label, self.user, *self.inputs, *self.extra.values())
+        names = (*self.labels, self.user, *self.inputs, *self.extra.values())
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
@@ -73,8 +80,19 @@ class TableRecords(Records):
         return measurements(self.inputs, str(self.roles.label))[:, None]
 
     def labels_by(self, schema: Schema) -> np.ndarray:
-        assert schema.label is not None
-        return self.measured(schema.label, schema, [])[:, None]
+        """Several labels come as the targets that they are encoded to."""
+        if schema.label is not None:
+            return self.measured(schema.label, schema, [])[:, None]
+        return np.stack([self._target(label, schema) for label in schema.labels], axis=1)
+
+    def _target(self, label: LabelColumn, schema: Schema) -> np.ndarray:
+        if not label.numeric:
+            column = self.inputs.columns[label.column]
+            return np.asarray(flag_numbers(column.values.to_pylist(), label.classes)[column.codes])
+        numbers = self.measured(label, schema, [])
+        if label.threshold is None:
+            return (numbers - label.center) / (label.scale or 1.0)
+        return np.where(np.isnan(numbers), np.nan, numbers >= label.threshold)
 
     def decimal(self, entry: Feature | LabelColumn, schema: Schema) -> str | None:
         return self.given.decimal or entry.decimal or schema.decimal
@@ -105,16 +123,22 @@ class TableRecords(Records):
         return np.asarray(numbers[column.codes])
 
     def example(self, field: RecordField, among: np.ndarray) -> str:
-        return str(self.inputs.cell(getattr(self.roles, field), int(among.argmax())))
+        row, more = int(among.argmax()), self.roles.more_labels if field == "label" else ()
+        others = [f"{name} {shown(self.inputs.columns[name].text(row))}" for name in more]
+        return (
+            f"{self.inputs.cell(getattr(self.roles, field), row)}{f' (with {listed(others)})' * bool(more)}"
+        )
 
     def faults(self) -> dict[str, np.ndarray]:
         """A class that the schema lists is never taken for a missing value."""
-        column = self.inputs.columns[self.roles.label]
-        lacking = absent(column.values, numeric=self.roles.label in self.roles.measured)
-        classes = set(map(category_key, self.classes))
-        for index in np.flatnonzero(lacking):
-            lacking[index] = category_key(column.values[index].as_py()) not in classes
-        return {"no label": lacking[column.codes]}
+        classes, unlabelled = set(map(category_key, self.classes)), np.zeros(len(self), bool)
+        for name in self.roles.labels:
+            column = self.inputs.columns[name]
+            lacking = absent(column.values, numeric=name in self.roles.measured)
+            for index in np.flatnonzero(lacking):
+                lacking[index] = category_key(column.values[index].as_py()) not in classes
+            unlabelled |= lacking[column.codes]
+        return {"a missing label" if self.roles.more_labels else "no label": unlabelled}
 
     def _such_as(self, field: RecordField, among: np.ndarray) -> str:
         return f", such as {self.example(field, among)}"
@@ -169,14 +193,14 @@ def prepare(cells: Cells, roles: ColumnRoles, *, warn: bool = False) -> Cells:
 
 
 def roles_in(schema: Schema, *, labelled: bool) -> ColumnRoles:
-    label = schema.label
-    assert label is not None
+    labels = schema.label_columns
+    names = tuple(label.column for label in labels if labelled)
     measured = [feature.column for feature in schema.features if _holds_numbers(feature)]
-    measured += [label.column] if labelled and label.numeric else []
-    markers = {feature.column: feature.missing for feature in schema.features} | {label.column: label.missing}
-    return ColumnRoles(
-        label.column if labelled else None, None, tuple(schema.columns), tuple(measured), markers
-    )
+    measured += [label.column for label in labels if labelled and label.numeric]
+    markers = {feature.column: feature.missing for feature in schema.features}
+    markers |= {label.column: label.missing for label in labels}
+    first = names[0] if names else None
+    return ColumnRoles(first, None, tuple(schema.columns), tuple(measured), markers, more_labels=names[1:])
 
 
 def _holds_numbers(feature: Feature) -> bool:

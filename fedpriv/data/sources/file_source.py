@@ -20,6 +20,7 @@ from fedpriv.data.preprocessing.encode import encode, encode_locally
 from fedpriv.data.preprocessing.infer import InferenceOptions, Inferred, infer
 from fedpriv.data.preprocessing.records import Records
 from fedpriv.data.preprocessing.schema import Schema, SchemaCost, parse_schema, read_schema
+from fedpriv.data.preprocessing.task_check import check_task
 from fedpriv.data.record_identity import units_of
 from fedpriv.data.sources.prepared import PreparedRecords
 from fedpriv.data.split import HoldOut, federate, split_rows
@@ -99,6 +100,13 @@ class FileSource(ABC):
         records = self.with_tier_column(request.tier_column).training_records(schema, True)
         records = _not_empty(records.usable(user_keys).with_users(user_keys), "data")
         notes, options = list(records.notes), replace(self.options(), tokenizer=request.tokenizer)
+        if schema is None:
+            if options.task == "auto" and records.task:
+                options = replace(options, task=records.task)
+                notes.append(
+                    f"The task is {records.task}, as the file's layout says; data.task changes that."
+                )
+            check_task(records, options)
         test = self._test_set(schema, records, user_keys)
         share = 0 if self.test_path or test is not None else self.test_fraction
         hold_out = self._hold_out(len(records.user_ids), notes)
@@ -131,6 +139,8 @@ class FileSource(ABC):
             "Regression needs numbers as labels"
             if data.task.kind == "regression"
             else "It lacks their classes"
+            if schema.class_names
+            else f"Their labels are not those of {data.task.kind}"
         )
         require(
             data.clients.examples > 0,
@@ -150,9 +160,10 @@ class FileSource(ABC):
         else:
             task, threshold = (
                 cast(Any, schema.task_spec.kind),
-                schema.label.threshold if schema.label else None,
+                next((label.threshold for label in schema.label_columns), None),
             )
             classes = schema.class_names
+        classes = () if task in ("multi_label", "segmentation") else classes
         return units_of(records, regression=task == "regression", threshold=threshold, classes=classes)
 
     def _same_or_new_test_set(

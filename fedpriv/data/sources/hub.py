@@ -127,9 +127,9 @@ class Hub(FileSource):
         if not labelled:
             return Records(inputs)
         task = self.task if schema is None else schema.task
-        label = None if task == "next_token" else self._column(dataset, "label")
+        label = None if task in ("next_token", "reconstruction") else self._column(dataset, "label")
         user = self._column(dataset, "user")
-        labels, classes = (None, ()) if label is None else _labels(dataset, label)
+        labels, classes = (None, ()) if label is None else _labels(dataset, label, task)
         users = None if user is None else objects(dataset.data.column(user).to_pylist())
         note = f"Columns: inputs {features}, labels {label or '(none)'}, users {user or '(none)'}."
         return Records(inputs, labels, users, (note,), classes, (PIXEL_MEAN, PIXEL_STD) if is_image else None)
@@ -243,13 +243,36 @@ def _inputs(dataset: Any, column: str) -> np.ndarray | list[str]:
         ) from None
 
 
-def _labels(dataset: Any, column: str) -> tuple[np.ndarray, tuple[str, ...]]:
+def _label_rows(
+    values: list[Any], feature: Any, column: str, task: str | None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Lists of declared classes become rows of 0 and 1. Other lists are numbers of one shape."""
+    names = tuple(getattr(getattr(feature, "feature", None), "names", ()))
+    several = f"data.label={column} holds several values a row"
+    require(
+        task == "multi_label" or (task in ("regression", "survival", "segmentation") and not names),
+        f"{several}: set data.task=multi_label, regression, survival or segmentation, or choose a column of "
+        "classes or numbers.",
+    )
+    try:
+        if not names:
+            return np.array(values, np.float32), ()
+        rows = np.zeros((len(values), len(names)), np.float32)
+        for row, classes in zip(rows, values, strict=True):
+            if classes is None or min(classes, default=0) < 0:
+                row[:] = np.nan
+            else:
+                row[classes] = 1
+    except (TypeError, ValueError, IndexError):
+        raise InputError(f"{several}, and they are not numbers of one shape: choose another.") from None
+    return rows, names
+
+
+def _labels(dataset: Any, column: str, task: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
     """The labels, and the classes if the column declares them. There, −1 means no label."""
     values = dataset.data.column(column).to_pylist()
-    require(
-        not any(isinstance(value, list | dict) for value in values),
-        f"data.label={column} holds several values a row: choose a column of classes or numbers.",
-    )
+    if any(isinstance(value, list | dict) for value in values):
+        return _label_rows(values, dataset.features[column], column, task)
     classes = tuple(getattr(dataset.features[column], "names", ()))
     if classes:
         values = [None if value is None or value < 0 else classes[value] for value in values]

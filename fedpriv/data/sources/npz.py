@@ -3,17 +3,19 @@
 import re
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.files import check_size, existing
 from fedpriv.data.preprocessing.records import Records, reshaped
 from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.preprocessing.targets import with_channels
 from fedpriv.data.sources.file_source import FileSource
 
 _USUAL_USER_ARRAYS = ("user", "users", "user_id", "user_ids", "client", "clients", "client_id", "client_ids")
@@ -31,32 +33,51 @@ class Npz(FileSource):
 
     test_split: str | None = "auto"
     features: str = "x"
-    label: str = "y"
+    label: str | list[str] = "y"
     user: str | None = None
-    task: Literal["auto", "classification", "regression"] = "auto"
+    task: Literal[
+        "auto", "classification", "regression", "multi_label", "survival", "segmentation", "reconstruction"
+    ] = "auto"
+    classes: tuple[str | int, ...] = ()
     shape: tuple[int, ...] | None = None
     mean: float | None = None
     std: Positive | None = None
 
+    def __post_init__(self) -> None:
+        FileSource.__post_init__(self)
+        require(bool(self.label), "data.label is empty: name the array of classes or targets.")
+        require(
+            not self.classes or self.task in ("auto", "classification", "multi_label", "segmentation"),
+            f"data.task={self.task} has no classes: remove data.classes.",
+        )
+
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
-        return self._first_of(path, ("", "test", None), labelled)
+        return self._for(schema)._first_of(path, ("", "test", None), labelled)
 
     def training_records(self, schema: Schema | None, labelled: bool) -> Records:
-        path = existing("data.path", self.path)
-        records = self._first_of(
-            path, (None, "train", "") if labelled else (None, "", "train", "test"), labelled
+        path, source = existing("data.path", self.path), self._for(schema)
+        if not labelled:
+            return source._first_of(path, (None, "", "train", "test"), False)
+        records = source._first_of(path, (None, "train", ""), True)
+        scored = None if self.test_path else source._test_split(path)
+        unused = [split for split in source._other_splits(_array_names(path)) if split != scored]
+        return records.noting(
+            *[f"The archive's {scored} split is the test set, and counts as public."] * bool(scored),
+            *[f"Not used: the {' and '.join(unused)} split; data.test_split chooses."] * bool(unused),
         )
-        present, scored = _array_names(path), None if self.test_path else self._test_split(path)
-        if labelled and (others := self._other_splits(present)):
-            used = f"The archive's {scored} split is the test set, and counts as public. " * bool(scored)
-            unused = [split for split in others if split != scored]
-            spare = f"Not used: the {' and '.join(unused)} split; data.test_split chooses." * bool(unused)
-            return records.noting((used + spare).strip())
-        return records
 
     def bundled_test_records(self, schema: Schema | None) -> Records | None:
-        path = existing("data.path", self.path)
-        return self._first_of(path, (split,), True) if (split := self._test_split(path)) else None
+        path, source = existing("data.path", self.path), self._for(schema)
+        return source._first_of(path, (split,), True) if (split := source._test_split(path)) else None
+
+    def _for(self, schema: Schema | None) -> Self:
+        """A copy with the schema's task, which decides the arrays that are read."""
+        return self if schema is None else self._with("task", schema.task)
+
+    @property
+    def _labels(self) -> list[str]:
+        names = [self.label] if isinstance(self.label, str) else list(self.label)
+        return [] if self.task == "reconstruction" else names
 
     def _test_split(self, path: Path) -> str | None:
         present = _array_names(path)
@@ -76,7 +97,7 @@ class Npz(FileSource):
             split
             for split in (("test",) if self.rules == 1 else (*_SPLITS[1:], *further))
             if self._find(self.features, split, present) not in (None, training)
-            and self._find(self.label, split, present)
+            and all(self._find(name, split, present) for name in self._labels)
         ]
 
     def _split(self, present: list[str], splits: tuple[str | None, ...]) -> str | None:
@@ -109,18 +130,47 @@ class Npz(FileSource):
             x.dtype.kind in "biuf" and x.ndim > 0,
             f"The array {features} in {path} is not rows of numbers: for text, use data=text.",
         )
-        x = reshaped(channels_first(x) if self.shape is None else x, self.shape)
+        segments = self.task == "segmentation"  # The masks show which axis holds the channels.
+        x = reshaped(channels_first(x) if self.shape is None and not segments else x, self.shape)
         if not labelled:
             return Records(x)
-        labels = _column(path, "data.label", find(self.label) or _marked(self.label, split), len(x))
+        names = [find(name) or _marked(name, split) for name in self._labels]
+        labels = _labels(path, names, len(x))
+        if segments and labels is not None:
+            labels = _without_channel(labels)
+            x = with_channels(x, labels.shape[1:])
+        medmnist = (features, names) == ("train_images", ["train_labels"])
+        flags = medmnist and labels is not None and labels.ndim == 2 and labels.dtype == np.uint8
+        records = Records(
+            x, labels, classes=tuple(map(str, self.classes)), task="multi_label" if flags else None
+        )
         user = next(filter(None, map(find, [self.user] if self.user else _USUAL_USER_ARRAYS)), None)
         if self.user and user is None and (as_given or split in (None, "", "train")):
             user = _marked(self.user, split)
         if user is None:
-            return Records(x, labels, notes=(f"{path.name} holds {', '.join(present)}; none names users.",))
+            return records.noting(f"{path.name} holds {', '.join(present)}; none names users.")
         users = _column(path, "data.user", user, len(x))
         require(users.ndim == 1, f"The array {user} in {path} must hold one user a row: correct it.")
-        return Records(x, labels, users, (f"Users come from the array {user}.",))
+        return replace(records, users=users).noting(f"Users come from the array {user}.")
+
+
+def _labels(path: Path, names: list[str], rows: int) -> np.ndarray | None:
+    """Several arrays, or the fields of one as scikit-survival makes it, become the columns of one."""
+    arrays = [_column(path, "data.label", name, rows) for name in names]
+    if len(arrays) < 2 and not any(array.dtype.names for array in arrays):
+        return arrays[0] if arrays else None
+    try:
+        columns = [structured_to_unstructured(array) if array.dtype.names else array for array in arrays]
+        return np.column_stack(columns).astype(np.float64)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The labels {', '.join(names)} in {path} must each be a number, or a row of them, for every input."
+        ) from None
+
+
+def _without_channel(masks: np.ndarray) -> np.ndarray:
+    single = [axis for axis in (1, -1) if masks.ndim > 2 and masks.shape[axis] == 1]
+    return masks.squeeze(single[0]) if single else masks
 
 
 def _marked(name: str, split: str | None) -> str:

@@ -46,7 +46,8 @@ class Table(TableSettings, ColumnSource):
         cells, roles = records.inputs, records.roles
         notes += [*skipped, *roles.notes]
         notes.append(
-            f"Found {counted(len(cells), 'row')} in {listed(cells.files)}; the label is {roles.label}."
+            f"Found {counted(len(cells), 'row')} in {listed(cells.files)}; "
+            f"the {'labels are' if roles.more_labels else 'label is'} {listed(roles.labels, 40)}."
         )
         if len(files) > 1 and roles.user is not None:
             notes.append(f"The same {roles.user} in two files is taken for one user.")
@@ -72,7 +73,8 @@ class Table(TableSettings, ColumnSource):
     def local_records(self, schema: Schema, labelled: bool) -> Records:
         own = self.own_schema() or schema
         require(
-            (own.features, own.label, own.encoding) == (schema.features, schema.label, schema.encoding),
+            (own.features, own.label_columns, own.task_spec)
+            == (schema.features, schema.label_columns, schema.task_spec),
             f"data.schema={self.schema} differs from the run's schema: leave it out, or use the run's schema.json.",
         )
         return self.records(self._path(), schema, labelled)
@@ -91,12 +93,13 @@ class Table(TableSettings, ColumnSource):
         return records, places
 
     def describe(self, records: Records, schema: Schema, y: np.ndarray) -> list[str]:
-        assert schema.label is not None
         groups: dict[str, list[str]] = {}
         for feature in schema.features:
             size = f" ({len(feature.categories):,})" if isinstance(feature, Category) else ""
             groups.setdefault(feature.type, []).append(feature.column + size)
         notes = [f"Features of type {kind}: {listed(names, 40)}." for kind, names in groups.items()]
+        if schema.label is None:
+            return [*notes, _describe_labels(schema, y)]
         if not schema.class_names:
             target = f"({schema.label.column} − {schema.label.center:g}) / {schema.label.scale:g}"
             return [
@@ -123,3 +126,16 @@ class Table(TableSettings, ColumnSource):
             "data.path is missing: give a CSV, TSV, Parquet or xlsx file, or a folder of them.",
         )
         return Path(str(self.path))
+
+
+def _describe_labels(schema: Schema, y: np.ndarray) -> str:
+    labels = schema.labels
+    if schema.task == "survival":
+        return (
+            f"The event is {labels[0].column} ({int(y[:, 0].sum()):,} seen), and its time {labels[1].column}."
+        )
+    if schema.task == "multi_label":
+        counts = (f"{label.column} ({int(count):,})" for label, count in zip(labels, y.sum(0), strict=True))
+        return f"Labels, and the rows that have each: {listed(list(counts), 20)}."
+    targets = [f"({label.column} − {label.center:g}) / {label.scale:g}" for label in labels]
+    return f"The targets are {listed(targets, 20)}, and `loss` and `rmse` are in those units."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fedpriv.core.errors import InputError, one_of, require
+from fedpriv.core.errors import one_of, require
 from fedpriv.data.base import RULES
 from fedpriv.data.files import check_charset
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
@@ -26,9 +26,9 @@ MissingMarks = str | int | float | list[str | int | float]
 class TableSettings:
     """`conf/data/table.yaml` explains each field."""
 
-    label: str | int | None = None
+    label: ColumnChoice = None
     user: str | int | None = None
-    task: Literal["auto", "classification", "regression"] = "auto"
+    task: Literal["auto", "classification", "regression", "multi_label", "survival"] = "auto"
     threshold: float | None = None
     columns: ColumnChoice = None
     exclude: ColumnChoice = None
@@ -75,7 +75,13 @@ def read_files(
     `extra` are further columns that are no features, by the setting that names each.
     """
     extra = extra or {}
-    named = [table.label, table.user, *extra.values(), *as_list(table.columns), *as_list(table.categorical)]
+    named = [
+        *as_list(table.label),
+        table.user,
+        *extra.values(),
+        *as_list(table.columns),
+        *as_list(table.categorical),
+    ]
     expected = [name for name in named if name is not None]
     if schema is not None:
         expected += roles_in(schema, labelled=True).needed
@@ -108,12 +114,12 @@ def read_files(
         rows += len(cells)
         limits.check_shape(f"With {file.name}, the data", rows, len(cells.columns))
         parts.append(cells)
-    cells, classes = join_cells(parts), schema.label.classes if schema and schema.label else None
+    cells, labels = join_cells(parts), schema.label_columns if schema else ()
     unwanted = roles.markers.get(roles.user or "", ())
     return TableRecords(
         cells,
         notes=cells.notes,
-        classes=classes or (),
+        classes=tuple(name for label in labels for name in label.classes or ()),
         unwanted_users=unwanted,
         roles=roles,
         given=given,
@@ -157,26 +163,46 @@ def _markers(table: TableSettings, cells: Cells, inputs: Sequence[str]) -> dict[
     return {name: tuple(map(str, marks)) if name in inputs else words for name in cells.columns}
 
 
+def _labels(table: TableSettings, cells: Cells) -> list[str]:
+    labels = [cells.find(name, "data.label") for name in as_list(table.label)]
+    require(
+        bool(labels),
+        f"data.label is missing: name the column to predict, from {listed(list(cells.columns), 40)}.",
+    )
+    require(len(set(labels)) == len(labels), "data.label names a column twice: remove one.")
+    require(
+        len(labels) == 1 or table.task not in ("auto", "classification"),
+        f"data.label names {len(labels)} columns. Set data.task=multi_label if each is yes or no, "
+        "data.task=regression to predict their numbers, or data.task=survival for an event and then its time. "
+        "Classification takes one column; for several, give a model of your own to fedpriv.run.",
+    )
+    require(
+        len(labels) == 2 or table.task != "survival",
+        "data.task=survival needs two columns, the event and then its time: write 'data.label=[died,days]'.",
+    )
+    require(
+        len(labels) > 1 or table.task != "multi_label",
+        "data.task=multi_label needs a column of yes or no for each label: write 'data.label=[cough,fever]'.",
+    )
+    return labels
+
+
 def _from_settings(
     table: TableSettings, cells: Cells, files: int, extra: Mapping[str, str | int]
 ) -> ColumnRoles:
-    if table.label is None:
-        raise InputError(
-            f"data.label is missing: name the column to predict, from {listed(list(cells.columns), 40)}."
-        )
-    label = cells.find(table.label, "data.label")
+    labels = _labels(table, cells)
     user = None if table.user is None else cells.find(table.user, "data.user")
-    require(label != user, f"data.label and data.user are both {label}: name two different columns.")
+    require(user not in labels, f"data.label and data.user are both {user}: name two different columns.")
     chosen = _found(cells, table.columns, "data.columns")
     categorical = _found(cells, table.categorical, "data.categorical")
     excluded = _found(cells, table.exclude, "data.exclude")
-    for name, role in ((label, "label"), (user, "user id")):
+    for name, role in (*((label, "label") for label in labels), (user, "user id")):
         require(
             name not in chosen,
             f"Column {name} is the {role}, so it cannot be a feature: remove it from data.columns.",
         )
-    beside = _extra(cells, extra, [label, *chosen, *categorical])
-    others = [name for name in cells.columns if name not in (label, user, *beside.values())]
+    beside = _extra(cells, extra, [*labels, *chosen, *categorical])
+    others = [name for name in cells.columns if name not in (*labels, user, *beside.values())]
     inputs = [
         name for name in others if name not in excluded and (not chosen or name in chosen + categorical)
     ]
@@ -194,10 +220,11 @@ def _from_settings(
             notes.append(
                 f"Check column {name}: its values repeat. If they stand for people, set data.user={name}."
             )
+    numeric = table.task == "regression" or table.threshold is not None
     measured = [name for name in inputs if name not in categorical]
-    measured += [label] if table.task == "regression" or table.threshold is not None else []
+    measured += labels if numeric else labels[1:] * (table.task == "survival")
     return ColumnRoles(
-        label,
+        labels[0],
         user,
         tuple(inputs),
         tuple(measured),
@@ -207,6 +234,7 @@ def _from_settings(
         tuple(others),
         tuple(notes),
         beside,
+        tuple(labels[1:]),
     )
 
 
@@ -226,12 +254,11 @@ def _with_settings(
             cells.find(name, "A setting") if isinstance(name, int) else column_key(name) for name in names
         }
 
-    label, inputs = schema.label, set(schema.columns)
-    assert label is not None
+    labels, inputs = schema.label_columns, set(schema.columns)
     measures = {feature.column for feature in schema.features if isinstance(feature, Measure)}
     agreements = {
-        "label": roles.label is None or keys(table.label) <= {label.column},
-        "threshold": table.threshold in (None, label.threshold),
+        "label": roles.label is None or keys(table.label) in (set(), set(roles.labels)),
+        "threshold": table.threshold in (None, labels[0].threshold),
         "task": table.task in ("auto", schema.task_spec.kind),
         "encoding": table.encoding in ("onehot", schema.encoding),
         "columns": table.columns is None or inputs <= keys(table.columns) | keys(table.categorical),

@@ -32,7 +32,7 @@ class TextFiles(ColumnSource):
 
     format: TextFormat = "auto"
     text: str | int = "text"
-    label: str | int | None = None
+    label: str | int | list[str | int] | None = None
     user: str | int | None = None
     names: tuple[str, ...] = ()
     separator: str | None = None
@@ -69,6 +69,8 @@ class TextFiles(ColumnSource):
             return Records(texts)
         predicts_tokens = (self.task if schema is None else schema.task) == "next_token"
         labels, users = None if predicts_tokens else _joined(parts, "label"), _joined(parts, "user")
+        if len(roles := list(self._labels())) > 1 and labels is not None:
+            labels = np.stack([np.asarray(_joined(parts, role)) for role in roles], axis=1)
         from_table = self.user is not None and any(self._format(file) == "table" for file in files)
         extra = {
             column_key(name): objects([value for part in parts for value in part[setting]])
@@ -79,6 +81,7 @@ class TextFiles(ColumnSource):
             labels,
             users,
             tuple(notes),
+            classes=tuple(map(str, self._labels().values())) if self.task == "multi_label" else (),
             unwanted_users=self.drop_users,
             ids_from_table=from_table,
             group_name="text" if labels is None else None,
@@ -89,6 +92,11 @@ class TextFiles(ColumnSource):
     def test_records(self, schema: Schema | None, train: Records) -> Records | None:
         """A test set needs no column of units or tiers."""
         return ColumnSource.test_records(replace(self, unit=None).under(self.rules), schema, train)
+
+    def _labels(self) -> dict[str, str | int | None]:
+        """The label's columns, by their roles."""
+        names: list[Any] = list(self.label) if isinstance(self.label, list | tuple) else [self.label]
+        return {f"label[{place}]" if place else "label": name for place, name in enumerate(names)}
 
     def _files(self, path: Path) -> tuple[list[Path], list[str]]:
         if not path.is_dir():
@@ -109,7 +117,7 @@ class TextFiles(ColumnSource):
         )
 
     def _read(self, file: Path, labelled: bool, alone: bool) -> Texts:
-        chosen = {"text": self.text} | ({"label": self.label, "user": self.user} if labelled else {})
+        chosen = {"text": self.text} | ({**self._labels(), "user": self.user} if labelled else {})
         chosen |= self.extra_columns() if labelled else {}
         wanted = {role: column for role, column in chosen.items() if column is not None}
         kind = self._format(file)

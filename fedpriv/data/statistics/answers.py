@@ -79,7 +79,7 @@ class Answers:
 
     def _tokens(self, index: int, asked: list[tuple[Part, int]], sizes: np.ndarray, rows: np.ndarray) -> Any:
         (part, start), variable = asked[0], self._variables[index]
-        unit: tokens.TokenUnit = "word" if part.topic == "words" else "character"
+        unit: tokens.TokenUnit = variable.get("unit", "word") if part.topic == "words" else "character"
         texts = [tokens.split(self.records.inputs[row], unit)[: variable["length"]] for row in rows.tolist()]
         owners = np.repeat(np.repeat(np.arange(len(sizes)), sizes), [len(text) for text in texts])
         if part.topic == "words":

@@ -31,6 +31,8 @@ def usable(shape: Json, units: float, noise_multiplier: float) -> str | None:
             "predicting the next word needs the words' spellings, and private statistics keep only their hashes: "
             "use data.tokens=character, a pretrained model's tokenizer, or a public data.schema"
         )
+    if public.get("task") == "segmentation" and not public["classes"]:
+        return "private statistics do not look for the values of masks: list them in data.classes, or in a data.schema"
     needed = math.ceil(_BARELY * _column_noise(shape, noise_multiplier) / math.sqrt(_MOST_SHARE))
     if shape["needed"] and units < needed:
         return (

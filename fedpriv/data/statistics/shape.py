@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.preprocessing.infer import InferenceOptions
+from fedpriv.data.preprocessing.infer import InferenceOptions, row_fields
 from fedpriv.data.preprocessing.records import Records
+from fedpriv.data.preprocessing.targets import declared_labels
 from fedpriv.data.statistics.questions import Json
 from fedpriv.data.tabular.words import column_key, natural_order
 
@@ -45,7 +46,14 @@ def _table(records: Any, source: Any, options: InferenceOptions) -> Json:
         | {"wanted": name in roles.wanted}
         for name in sorted(roles.inputs, key=natural_order)
     ]
-    if roles.label is not None:
+    several: Json = {}
+    if roles.more_labels:
+        several["labels"] = declared_labels(roles.labels, options.task, options.threshold, roles.markers)
+        for entry in several["labels"]:
+            numeric = entry["column"] in roles.measured
+            kind, needed = "number" if numeric else "category", options.task == "regression"
+            variables.append(_variable(entry["column"], "label", kind, buckets=buckets, needed=needed))
+    elif roles.label is not None:
         numeric = options.threshold is not None or options.task == "regression"
         variables.append(
             _variable(roles.label, "label", "number" if numeric else "category", buckets=_CLASS_BUCKETS)
@@ -56,7 +64,7 @@ def _table(records: Any, source: Any, options: InferenceOptions) -> Json:
     stated = {
         key: getattr(options, key) for key in ("task", "threshold", "encoding", "decimal", "date_order")
     }
-    return {**stated, "names": as_list(options.names), "user": roles.user, "variables": variables}
+    return {**stated, **several, "names": as_list(options.names), "user": roles.user, "variables": variables}
 
 
 def _declared_roles(source: Any) -> Any:
@@ -86,19 +94,24 @@ def _examples(records: Records | None, source: Any, options: InferenceOptions) -
             not text or options.task != "auto" or source.label is not None,
             "The server has no text to tell the task from: set data.task, or data.label.",
         )
-        labelled, label_shape = True, ()
+        several = isinstance(label := getattr(source, "label", None), list | tuple) and len(label) > 1
+        labelled, label_shape = True, (len(label or ()),) if several else ()
     else:
         text, labelled = isinstance(records.inputs, list), records.labels is not None
         size = () if text else records.inputs.shape[1:]
         label_shape = np.shape(np.asarray(records.labels))[1:]
-    classes, task = list(records.classes) if records else [], options.task
+    classes = list(records.classes if records else map(str, getattr(source, "classes", ())))
+    task = options.task
     if task == "auto":
         task = "next_token" if text and not labelled else "regression" if label_shape else "classification"
     require(
         text or task != "next_token",
         "data.task=next_token needs text, and these inputs are numbers: remove it.",
     )
-    require(labelled or task == "next_token", f"data.task={task} needs labels: set data.label.")
+    require(
+        labelled or task in ("next_token", "reconstruction"),
+        f"data.task={task} needs labels: set data.label.",
+    )
     fields, variables = _text(options, task) if text else _array(size, records, options)
     if task == "classification":
         require(
@@ -111,6 +124,15 @@ def _examples(records: Records | None, source: Any, options: InferenceOptions) -
         fields |= {"classes": classes} if classes else {}
     elif task == "regression":
         fields["targets"] = math.prod(label_shape)
+    elif task in ("multi_label", "survival"):
+        require(
+            bool(label_shape or classes) or task == "survival",
+            "The server has no labels to count: give their names in data.classes, or give data.schema.",
+        )
+        fields |= row_fields(task, label_shape, classes)
+    elif task == "segmentation":
+        fields["classes"] = classes
+        variables += [] if classes else [_variable("masks", "label", "category")]  # which `usable` declines
     return {"public": {"task": task, **fields}, "variables": variables}
 
 
@@ -128,15 +150,14 @@ def _text(options: InferenceOptions, task: str) -> tuple[Json, list[Json]]:
     fields: Json = {"input_shape": [options.length]}
     if options.tokenizer:
         return {**fields, "tokens": "subword", "tokenizer": options.tokenizer}, []
-    usual = "character" if task == "next_token" else "word"
-    unit, most = usual if options.tokens == "auto" else options.tokens, options.vocabulary_size
+    unit, most = options.token_unit(task), options.vocabulary_size
     # A class is predicted from a text's first tokens alone.
     limits = {"most": most, "length": None if task == "next_token" else options.length}
     if unit == "character":
         return {**fields, "tokens": unit}, [_variable("characters", "characters", "tokens", **limits)]
     buckets = max(most, min(4 * most, _WORD_BUCKETS))
     words = _variable("words", "words", "tokens", buckets=buckets, needed=buckets > most, **limits)
-    return {**fields, "tokens": unit}, [words]
+    return {**fields, "tokens": unit}, [words | {"unit": unit}]
 
 
 def _array(

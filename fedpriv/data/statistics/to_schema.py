@@ -65,7 +65,13 @@ def _table(shape: Json, released: Json, known: list[tuple[Json, Json]]) -> Json:
     ]
     conventions = {key: shape[key] or released.get(key) for key in ("decimal", "date_order")}
     stated = {key: shape[key] for key in ("names", "user", "encoding")}
-    return {**stated, **conventions, "label": _label(shape, released, *labels[0]), "features": features}
+    if "labels" not in shape:
+        targets: Json = {"label": _label(shape, released, *labels[0])}
+    elif shape["task"] == "regression":
+        targets = {"task": "regression", "labels": [_label(shape, released, *label) for label in labels]}
+    else:
+        targets = {"task": shape["task"], "labels": shape["labels"]}
+    return {**stated, **conventions, **targets, "features": features}
 
 
 def _dropped(shape: Json, variable: Json, state: Json) -> str | None:
