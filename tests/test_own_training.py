@@ -21,7 +21,7 @@ from fedpriv.models.custom_metrics import per_example
 from fedpriv.models.lstm import Lstm
 from fedpriv.models.own_loss import as_in_first_release
 from fedpriv.models.tasks import cross_entropy, loss_for
-from fedpriv.models.validation import check_model
+from fedpriv.models.validation import check_model, prepare
 from tests.engines.test_differential import cox, dice
 from tests.engines.zoo import Case, Net, assert_same, matrix
 
@@ -187,7 +187,8 @@ def test_spectral_norms_vectors_follow_the_trained_weights(run, wrap):
     assert (result.model(X).argmax(1) == Y).float().mean() > 0.9
     assert torch.linalg.matrix_norm(result.model[0].weight, 2).item() == pytest.approx(1, abs=0.02)
     assert torch.equal(fedpriv.load(result.folder, model).module(X), result.model(X))
-    assert cloudpickle.loads(cloudpickle.dumps(copied(model)))(X).shape == (120, 2)
+    prepare(model, cross_entropy, (X.numpy(), Y.numpy()), dpsgd=False, private=True)
+    assert cloudpickle.loads(cloudpickle.dumps(model))(X).shape == (120, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")

@@ -56,7 +56,7 @@ def make_trainer(
     trainer: BlockTrainer | LoopTrainer | DpSgdTrainer
     names = _FASTEST_FIRST[first : None if dpsgd else -1]
     if names and local.loop_only:
-        refusals[local.loop_only], names = ["a faster engine"], ()
+        refusals[local.loop_only], names = ["layerwise", "vmap"], ()
     for name in names:
         try:
             x = local.inputs(check().block, np.arange(2))

@@ -24,10 +24,13 @@ def copied(model: nn.Module, replacements: Mapping[int, Any] | None = None) -> n
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    model = copy.deepcopy(model, memo | dict(replacements or {}))
+    return picklable(copy.deepcopy(model, memo | dict(replacements or {})))
+
+
+def picklable(model: nn.Module) -> nn.Module:
+    """Changes it in place. torch forbids pickling a parametrised layer's class, which Ray can send by value."""
     for module in model.modules():
         if parametrize.is_parametrized(module) and "__getstate__" in vars(kind := type(module)):
-            # torch forbids pickling its made-up class, which Ray's cloudpickle can send by value.
             members = {name: member for name, member in vars(kind).items() if name != "__getstate__"}
             members |= {name: _parametrised(name) for name in cast(nn.ModuleDict, module.parametrizations)}
             module.__class__ = type(kind.__name__, kind.__bases__, members)

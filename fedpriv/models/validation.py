@@ -16,7 +16,7 @@ from fedpriv.models.buffers import (
     unmark,
     uses_batch_statistics,
 )
-from fedpriv.models.copies import CPU, copied, seeded, training_copy
+from fedpriv.models.copies import CPU, copied, picklable, seeded, training_copy
 from fedpriv.models.coupling import loss_couples, model_couples
 from fedpriv.models.own_loss import OwnLoss, as_written
 
@@ -64,7 +64,7 @@ def prepare(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool, priv
     """Checks both, marks the tensors of `model` that change without a gradient, and returns the loss to use."""
     require(len(example[0]) > 0, "There is no example to try the model on: give the clients some data.")
     _check_weights(model)
-    unmark(model)
+    unmark(picklable(model))
     if not private:
         average_statistics(model)
     trial, batch = training_copy(model, CPU), repeated(example, _EXAMPLES)
