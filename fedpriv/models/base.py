@@ -74,6 +74,11 @@ def token_count(task: TaskSpec) -> int:
 
 
 def require_features(name: str, task: TaskSpec) -> None:
+    require(
+        task.kind != "segmentation",
+        f"model={name} gives one answer for each example, and a segmentation needs one for each position: choose "
+        "model=auto, or a network of your own.",
+    )
     _require_fit(name, not (is_text(task) or task.vocabulary), "float features", task)
 
 

@@ -96,7 +96,14 @@ class StagedRun(Run):
         settings = planned or Settings(inference.asked | self._where)
         self.has_model = inference.done and not inference.describes
         if not self.has_model:
-            return settings, stand_in(settings, self._raw.clients)
+            blank = stand_in(settings, self._raw.clients)
+            if inference.shape.get("public", inference.shape).get("task") == "survival":
+                # It cannot be scored privately, which must be known before anything is spent.
+                data = dataclasses.replace(
+                    blank.data, task=dataclasses.replace(blank.data.task, kind="survival")
+                )
+                blank = dataclasses.replace(blank, data=data)
+            return settings, blank
         released, clients = inference.releases[-1], self._raw.clients.population
         if inferring.needs_client_size(settings):
             most = (

@@ -35,6 +35,23 @@ def table(folder, rows, users):
     return {"path": file, "label": "kind", "columns": "size", "user": "who" if users else None}
 
 
+def survival(folder, rows, users):
+    lines = [f"{user},{value},{label % 2},{value + label}" for user, value, label in rows]
+    keys = {"path": write(folder / "a.csv", "\n".join(["who,size,died,days", *lines])), "columns": "size"}
+    return {**keys, "label": ["died", "days"], "task": "survival", "user": "who" if users else None}
+
+
+def masks(folder, rows, users):
+    user, x, y = (np.array(column) for column in zip(*rows, strict=True))
+    np.savez(
+        folder / "a.npz",
+        x=x[:, None] + [0, 1],
+        y=(y[:, None] + [0, 1]) % 3,
+        **({"user": user} if users else {}),
+    )
+    return {"path": folder / "a.npz", "task": "segmentation"}
+
+
 def text(folder, rows, users, labelled=True):
     lines = [json.dumps({"who": user, "text": words(value), "kind": label}) for user, value, label in rows]
     keys = {"label": "kind"} if labelled else {"length": 4}
@@ -80,7 +97,8 @@ def hub(folder, rows, users):
     return {"path": folder / "a.parquet"}
 
 
-WRITERS = {write.__name__: write for write in (table, text, windows, images, leaf, npz, hub)}
+WRITERS = {write.__name__: write for write in (table, text, windows, images, leaf, npz, hub, survival, masks)}
+SOURCE_OF = {"windows": "text", "survival": "table", "masks": "npz"}
 SPLITS = {
     "users": (True, {}, {}, "clients"),
     "users, validation": (True, {"validation": 0.3}, {}, "clients"),
@@ -111,7 +129,7 @@ def loader(kind, tmp_path, rows, users, asked, keys):
     def opened(rows, **more):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
-        return source("text" if kind == "windows" else kind, **WRITERS[kind](folder, rows, users), **more)
+        return source(SOURCE_OF.get(kind, kind), **WRITERS[kind](folder, rows, users), **more)
 
     wide = [*rows, ("u0", 0, 0), ("u0", 999, 1)]
     schema = write(tmp_path / "schema.json", opened(wide, test_fraction=0).load(request()).schema)
@@ -178,7 +196,7 @@ CASES = [
     for split, (users, _, keys, _) in SPLITS.items()
     if (users or kind != "leaf")
     and not (keys and kind == "python")
-    and (kind, split) != ("windows", "shards")
+    and not (kind in SOURCE_OF and split == "shards")  # which need public classes
 ]
 
 

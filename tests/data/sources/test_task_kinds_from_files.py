@@ -82,12 +82,12 @@ def test_a_table_of_events_and_times_ranks_the_risk(tmp_path):
     assert float(high["log_hazard"]) > float(low["log_hazard"]) + 1
 
 
-@pytest.mark.parametrize("task", ["multi_label", "regression"])
+@pytest.mark.parametrize("task", TASKS)
 def test_private_statistics_make_the_schema_of_several_labels(tmp_path, task):
     private = ["privacy=central", "privacy.epsilon=30", "data.infer=private", "client=900", "rounds=1"]
-    assert of_table(tmp_path, task, *private).classes == tuple(TASKS[task])
+    of_table(tmp_path, task, *private)
     schema = json.loads((tmp_path / "run" / "schema.json").read_text())
-    assert "inferred" not in schema
+    assert "inferred" not in schema and [label["column"] for label in schema["labels"]] == TASKS[task]
     if task == "regression":
         assert [label["center"] for label in schema["labels"]] == pytest.approx([5000, 3], rel=0.1)
 
@@ -198,12 +198,34 @@ def test_a_segmentation_trains_and_predicts_masks(tmp_path):
     assert list(predicted(tmp_path, path)[0].values())[1:] == masks[0].ravel().tolist()
 
 
+def test_a_model_that_cannot_segment_says_so(tmp_path, capsys):
+    settings = ["data=npz", f"data.path={archive(tmp_path, x=IMAGES, y=MASKS)}", "data.task=segmentation"]
+    assert main(["simulate", f"output={tmp_path}/run", "privacy=none", "model=mlp", *settings]) == 2
+    assert "choose model=auto" in capsys.readouterr().err
+
+
 def test_a_reconstruction_needs_no_labels_and_comes_back_in_the_inputs_unit(tmp_path):
     x = IMAGES[:, :2, :2]
     path = archive(tmp_path, x_train=x, x_test=x[:9])
     model = trained(tmp_path, "data=npz", f"data.path={path}", "data.task=reconstruction", "rounds=40")
     assert np.abs(model.predict(x) - x).mean() < 3
     assert float(predicted(tmp_path, path)[0]["prediction_2"]) == pytest.approx(model.predict(x)[0, 0, 1])
+
+
+def test_leaf_and_hub_take_rows_of_labels(tmp_path):
+    x, y = [[1.0], [2.0], [3.0], [4.0]], [[0, 1], [1, 1], [0, 0], [1, 0]]
+    shard = write(tmp_path / "a.json", {"user_data": {"ann": {"x": x, "y": y}}})
+    for task in ("multi_label", "survival"):
+        assert load("leaf", path=shard, task=task, test_fraction=0).clients.y.tolist() == y
+    datasets = pytest.importorskip("datasets")
+    tags = datasets.Dataset.from_dict({"x": x, "label": [[1], [0, 1], [], [0]]})
+    tags.cast_column("label", datasets.Sequence(datasets.ClassLabel(names=["joy", "fear"]))).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    data = load("hub", path=tmp_path / "a.parquet", task="multi_label", test_fraction=0)
+    assert (data.clients.y.tolist(), data.task.class_names) == (y, ("joy", "fear"))
+    with pytest.raises(InputError, match=r"data\.task=multi_label"):
+        load("hub", path=tmp_path / "a.parquet")
 
 
 def test_texts_may_have_several_labels(tmp_path):
