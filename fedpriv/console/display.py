@@ -226,9 +226,11 @@ def score_lines(summary: Mapping[str, Any]) -> list[str]:
         for name in _SCORES
         if name in scores
     ]
+    cap = summary["score_details"].get("size_cap", 1)
+    weights = "Units count equally." if cap == 1 else f"A unit counts for at most {cap:,.1f} examples."
     return [
         *lines,
-        f"These are private: measured with noise on the {split} set, within ε. Units count equally.",
+        f"These are private: measured with noise on the {split} set, within ε. {weights}",
         *unseen,
     ]
 

@@ -27,7 +27,7 @@ def search_cost(trials: Sequence[Path], final: Path, keys: Sequence[str]) -> lis
         worst = max((found[name] for found in tried if name in found), key=Balance.epsilon, default=last)
         if account.filter_order is None and all(key.startswith(_LEAVE_THE_EVENTS) for key in keys):
             spent = epsilon([*worst.worst_events() * len(trials), *last.worst_events()], delta, method)
-            cost = {"epsilon": spent, "delta": delta, "method": method}
+            cost: dict[str, Any] = {"epsilon": spent, "delta": delta, "method": method}
         else:
             each = max(account.cap or 0, worst.epsilon(), last.epsilon())
             cost = {"epsilon": each * runs, "delta": delta * runs, "method": "basic"}

@@ -4,7 +4,8 @@ The phase that trains has the run's own settings. Any other asks every client, w
 under the same trust model. It gets its `budget_share` of 1/z², where z is the multiplier of the one Gaussian release
 that would spend the whole budget. Training is calibrated last, so that all the phases' events compose to the budget.
 
-A phase on units that take part in no other composes in parallel: it has the whole budget, in an account of its own.
+Phases on held-out units that never train compose in parallel with the rest. They split the whole budget again, in an
+account of their own, and the last of them takes what the others leave.
 """
 
 import dataclasses
@@ -65,7 +66,7 @@ class PhaseSettings:
     held_out: bool = False
     """Whether it reads the held-out examples, and not those that train."""
     population: Count | None = None
-    """Set where its units take part in no other phase: the number of clients that hold them."""
+    """Set where its units never train: the number of clients that hold them."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Job:
                 a, name=f"{a.unit}@{_POOL}", cap=caps[a.unit], public_participations=None, pool=_POOL
             )
             for phase, plan in zip(self.phases, self.plans, strict=True)
-            if phase.population
+            if phase.population and not phase.budget_share
             for a in plan.accounts
         ]
         return (*self.plan.accounts, *pools)
@@ -223,14 +224,16 @@ def make_job(
     layouts, plans = [spec.layout(model, task) for spec in specs], dict[int, Plan]()
     if len(phases) > 1:
         whole = sized(settings, population, examples)
-        shares = sum(phase.budget_share or 0 for phase in phases)
+        shares = sum(phase.budget_share or 0 for phase in phases if not phase.population)
         budgets = _whole_budgets(whole, layouts[main], examples, shares)
         for index, phase in enumerate(phases):
             if index != main:
                 clients = phase.population or population
                 own = _side_settings(whole, phase, clients).changed(_share_of(whole, phase, budgets))
-                earlier = [at for at in plans if phase.population and _reads_both(settings, specs[at])]
-                beside = tuple(pair for at in earlier for pair in _costs(plans[at]).items())
+                earlier = [at for at in plans if phases[at].population or _reads_both(settings, specs[at])]
+                beside = tuple(
+                    pair for at in earlier if not phase.budget_share for pair in _costs(plans[at]).items()
+                )
                 own = own.changed({"filter_order": settings.values.get("filter_order")} if beside else {})
                 plans[index] = plan = make_plan(
                     own, layouts[index], clients, clients, name=phase.name, others=beside
@@ -279,8 +282,9 @@ def _listed(
     )
     apart = [phase for phase in phases if phase.population]
     require(
-        len(apart) <= all(p.held_out for p in apart),
-        "Only one phase, on held-out data, can have units of its own.",
+        all(p.held_out and p.population == apart[0].population for p in apart)
+        and all((p.budget_share is None) == (p is apart[-1]) for p in apart),
+        "Phases with units of their own must share one held-out population, and all but the last need a budget_share.",
     )
     shares = [p.budget_share or math.inf for at, p in enumerate(phases) if at != main and not p.population]
     require(

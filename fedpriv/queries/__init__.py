@@ -12,6 +12,7 @@ QUERIES: "Registry[QuerySpec]" = Registry(
     {
         "training": "fedpriv.queries.model_update:Training",
         "statistics": "fedpriv.queries.statistics:Statistics",
+        "sizes": "fedpriv.queries.sizes:Sizes",
         "evaluation": "fedpriv.queries.evaluation:Evaluation",
     },
 )

@@ -29,6 +29,7 @@ from fedpriv.queries.base import QueryContext, QuerySpec
 from fedpriv.queries.evaluation_encoding import EvaluationEncoding
 from fedpriv.queries.evaluation_examples import ExampleStatistics, keeps_examples_apart
 from fedpriv.queries.evaluation_scores import Z95, NoisyStatistics, ScoreReader
+from fedpriv.queries.sizes import TYPICAL_SIZE
 
 _MOST_ROWS = 2048
 _MOST_INPUT_VALUES = 2**22
@@ -40,7 +41,7 @@ class Evaluation(QuerySpec):
     unit: tuple[float, float] = (0.0, 1.0)
     """As `Examples.unit`: `rmse` is in the label's own unit."""
     typical_size: NonNegative = 1.0
-    """A unit's typical number of held-out examples, public or privately released. At 1, all units weigh the same."""
+    """A unit's typical number of held-out examples, unless an earlier phase released one. At 1, all weigh the same."""
     loss_cap: Positive | None = None
     """The most that an example's loss counts for. By default it follows from the task and the noise."""
 
@@ -116,10 +117,10 @@ class EvaluationQuery(Query):
         noise = self.context.noise_std / self.context.denominator
         return min(max(math.sqrt(0.004 / max(noise, 1e-12)), 1.0), 32.0)
 
-    @property
-    def size_cap(self) -> float:
+    def size_cap(self, state: ServerState) -> float:
         """The number of a unit's examples that count in full."""
-        return 1 + max(self.spec.typical_size - 1, 0) * self.headroom
+        typical = float(state[TYPICAL_SIZE]) if TYPICAL_SIZE in state else self.spec.typical_size
+        return 1 + max(typical - 1, 0) * self.headroom
 
     @cached_property
     def statistics(self) -> ExampleStatistics:
@@ -141,11 +142,13 @@ class EvaluationQuery(Query):
         return replace(self, context=replace(self.context, device=device))
 
     def broadcast(self, state: ServerState) -> Arrays:
-        return {"weights": self.context.server.result(dict(state)).numpy()}
+        weights = self.context.server.result(dict(state)).numpy()
+        return {"weights": weights, "size_cap": np.array([self.size_cap(state)], np.float32)}
 
     def accepts(self, broadcast: Arrays) -> bool:
-        weights, shape = broadcast.get("weights"), (Layout.of(self.context.model).dimension,)
-        return weights is not None and (weights.shape, weights.dtype) == (shape, np.float32)
+        shapes = {"weights": (Layout.of(self.context.model).dimension,), "size_cap": (1,)}
+        given = {name: array.shape for name, array in broadcast.items() if array.dtype == np.float32}
+        return given == shapes and bool(broadcast["size_cap"][0] >= 1)
 
     def blocks(self, sizes: np.ndarray) -> list[np.ndarray]:
         return [np.arange(at, min(at + _MOST_UNITS, len(sizes))) for at in range(0, len(sizes), _MOST_UNITS)]
@@ -180,8 +183,9 @@ class EvaluationQuery(Query):
                 else:
                     failures[int(block.clients[units[0]])] = brief(error)
             restore()
-        sums /= np.maximum(block.sizes, self.size_cap)[:, None]
-        sums[:, encoding.parts["large"].start] = (block.sizes > self.size_cap) & sums.any(1)
+        size_cap = float(broadcast["size_cap"][0])
+        sums /= np.maximum(block.sizes, size_cap)[:, None]
+        sums[:, encoding.parts["large"].start] = (block.sizes > size_cap) & sums.any(1)
         vectors = torch.from_numpy(sums @ encoding.matrix.T).float()
         return Computed(DenseUpdates(vectors, _layout(context.task)), failures=failures)
 
@@ -215,5 +219,5 @@ class EvaluationQuery(Query):
         found = reader.read(
             NoisyStatistics(statistics.encoding, total, context.noise_std), context.denominator
         )
-        found["details"] |= {"size_cap": self.size_cap, "loss_cap": statistics.loss_cap}
+        found["details"] |= {"size_cap": self.size_cap(state), "loss_cap": statistics.loss_cap}
         return {}, found

@@ -187,7 +187,7 @@ class Run:
     @property
     def _evaluation(self) -> int | None:
         """The position of the phase that scores the model, if one does."""
-        return next((index for index, phase in enumerate(self.job.phases) if phase.held_out), None)
+        return max((index for index, phase in enumerate(self.job.phases) if phase.held_out), default=None)
 
     def _final_scores(self, ledger: Ledger, weights: Tensor) -> outputs.Scores:
         if self._evaluation is None:

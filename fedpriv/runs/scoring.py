@@ -22,6 +22,8 @@ EXACT = (
 )
 _SHARES = {"user": 0.1, "record": 0.2}
 """Of the budget, where the same units train too."""
+_SIZES_SHARE = 0.1
+"""Of the evaluation's budget, to learn how many examples a user holds."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ def with_evaluation(
             return plan(settings)
     obstacle = _obstacle(settings, own_metrics)
     if obstacle is None:
-        job = plan(settings.changed({"phases": [*phases, _phase(settings, held)], "eval.scores": "private"}))
+        job = plan(
+            settings.changed({"phases": [*phases, *_phases(settings, held)], "eval.scores": "private"})
+        )
         by_record = settings.privacy.unit == "record"
         units = held.records if by_record else job.plans[-1].schedule.expected_cohort
         obstacle = (
@@ -110,7 +114,7 @@ def _noise(job: Job) -> float:
     return noise_scale(plan)[1] / (plan.dpsgd.expected_batch if plan.dpsgd and beneath else 1)
 
 
-def _phase(settings: Settings, held: HeldOut) -> dict[str, Any]:
+def _phases(settings: Settings, held: HeldOut) -> list[dict[str, Any]]:
     """Units that never train have the budget to themselves, less any statistics that read them."""
     unit = settings.privacy.unit or "user"
     # Which records a client keeps out follows from the schema. If that was released, one filter must hold both sides.
@@ -118,9 +122,9 @@ def _phase(settings: Settings, held: HeldOut) -> dict[str, Any]:
     apart = not held.shared or (
         unit == "record" and (not adaptive or bool(settings.values.get("filter_order")))
     )
-    return {
-        "name": PHASE,
-        "query": {"name": PHASE, "unit": list(held.label_unit), "loss_cap": settings.eval.loss_cap},
-        "held_out": True,
-        **({"population": held.clients} if apart else {"budget_share": _SHARES[unit]}),
-    }
+    pool = {"held_out": True, "population": held.clients if apart else None}
+    share = 1 if apart else _SHARES[unit]
+    query = {"name": PHASE, "unit": list(held.label_unit), "loss_cap": settings.eval.loss_cap}
+    scores = {"name": PHASE, "query": query, "budget_share": None if apart else share, **pool}
+    sizes = {"name": "sizes", "query": {"name": "sizes"}, "budget_share": share * _SIZES_SHARE, **pool}
+    return [scores] if settings.record_budget else [sizes, scores]

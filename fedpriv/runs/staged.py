@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.algorithms.dpsgd import unit_count
 from fedpriv.core.errors import InputError, RunError, require
@@ -219,7 +221,8 @@ def plan_run(values: Mapping[str, Any], destination: Destination, *, describes: 
 def _held_out(settings: Settings, prepared: Any) -> HeldOut | None:
     if share := settings.values.get("local_hold_out"):
         return HeldOut(prepared.clients.population, True, round(share * unit_count(prepared.clients)))
-    records = len(prepared.records) - prepared.clients.examples
+    placement = prepared.placement
+    records = len(np.unique(placement.units.records.identities[placement.scored_with >= 0]))
     return (
         HeldOut(prepared.held_out_units, prepared.held_out_shared, records)
         if prepared.private_held_out

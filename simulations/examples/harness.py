@@ -23,8 +23,8 @@ from fedpriv.runs.workload import load_data, load_workload
 from fedpriv.runtimes import RUNTIMES
 from fedpriv.runtimes.base import Unwatched
 
-COMMON = ("runtime=inprocess", "public_seed=0")
-"""One public seed fixes the test set, so that tuning never sees it."""
+COMMON = ("runtime=inprocess", "public_seed=0", "data.infer=exact", "eval.scores=exact")
+"""One public seed fixes the test set, so that tuning never sees it. The data is public, so ε goes to training alone."""
 VALIDATION = ("eval.split=validation", "eval.validation_fraction=0.2")
 
 

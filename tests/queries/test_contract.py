@@ -38,18 +38,16 @@ SMALL = (
 )
 MODES = ("central", "local", "distributed", "local_dpsgd")
 TRAINS = {"query": {"name": "training"}}
+LATER = {"name": "later", "budget_share": 0.5, "clip_norm": 0.01}
 JOBS = {
     "training": ([], 0),
     "mean": ([own.MEAN | {"clip_norm": 0.01}, own.TWO_PHASES[1]], 0),
     "centred": (own.TWO_PHASES, 1),
     "remembering": (own.REMEMBERING, 0),
-    "evaluation": (
-        [
-            own.TWO_PHASES[1] | TRAINS,
-            {"name": "e", "query": {"name": "evaluation"}, "budget_share": 0.5, "clip_norm": 0.01},
-        ],
-        1,
-    ),
+    **{
+        name: ([own.TWO_PHASES[1] | TRAINS, LATER | {"query": {"name": name}}], 1)
+        for name in ("sizes", "evaluation")
+    },
 }
 """For each query, a job and its place in it."""
 
@@ -88,7 +86,7 @@ def check_contract(folder, query, mode):
     run = Run.from_values(settings, Destination(folder))
     phase = run.client_job(index).phase
     nothing, event = seen(phase, holding(0))
-    neighbour = holding(1, -1) if mode == "local" else holding(0)
+    neighbour = holding(1 + (query == "sizes"), -1) if mode == "local" else holding(0)
     moved = np.linalg.norm(seen(phase, holding(1))[0] - seen(phase, neighbour)[0])
     draws = np.concatenate(
         [nothing, *(seen(phase, holding(0), s)[0] for s in range(1, 8000 // len(nothing)))]

@@ -52,7 +52,8 @@ class Problem:
         block = ArrayClients.from_owners(self.x, self.y, np.repeat(units, self.sizes), len(units)).block(
             units
         )
-        broadcast = {"weights": Layout.of(self.model).read(self.model).numpy()}
+        weights = Layout.of(self.model).read(self.model).numpy()
+        broadcast = {"weights": weights, "size_cap": np.float32([query.size_cap({})])}
         assert query.accepts(broadcast)
         return query.compute(broadcast, block, {}, Streams(PublicStream.from_seed(0), SecretStream.create(0)))
 

@@ -100,7 +100,7 @@ def test_the_whole_run_is_covered_and_composes_to_the_budget(tmp_path, file, set
         settings = settings.replace("EVERYONE", str(everyone))
     run = finish(staged(tmp_path, *file, *settings.split()))
     summary, cap = run.summary, run.plan.settings.privacy.epsilon
-    assert [phase["rounds"] for phase in summary["phases"]] == [1, 1, 1, 4, 1]
+    assert [phase["rounds"] for phase in summary["phases"]] == [1, 1, 1, 4, *[1] * (1 + ("user" in accounts))]
     assert (summary["status"], summary["scored"]) == ("completed", "private")
     assert all(guarantee["not_covered"] == [] for guarantee in summary["guarantees"])
     assert [account.name for account in run.job.accounts] == accounts
@@ -113,6 +113,13 @@ def test_the_whole_run_is_covered_and_composes_to_the_budget(tmp_path, file, set
     assert low - 0.05 < run.workload.score(run.weights)["accuracy"] < high + 0.05
     assert not any("accuracy" in row for row in run.folder.lines("metrics.jsonl"))
     assert run.workload.data.task.class_names == ("no", "yes")
+
+
+def test_a_user_s_examples_count_in_full_up_to_a_cap_from_the_released_size(tmp_path):
+    run = finish(staged(tmp_path / "run", *staff(tmp_path / "staff.csv", 1500, rows=6), "rounds=1"))
+    assert [phase.name for phase in run.job.phases[-2:]] == ["sizes", "evaluation"]
+    details = run.summary["score_details"]
+    assert 6 <= details["size_cap"] < 9
 
 
 def test_records_that_clients_hold_out_pay_for_the_statistics_too(tmp_path, file):
