@@ -10,24 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from fedpriv.accounting.accounts import Guarantee
 from fedpriv.config.compose import as_override, compose, flattened, groups, key_of
 from fedpriv.config.launch import settings_for, with_defaults
-from fedpriv.core.errors import InputError, one_of, require
+from fedpriv.core.errors import InputError, require
+from fedpriv.core.task import OutputForm, TaskKind
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import RULES
-from fedpriv.data.sources.in_memory import gather
 from fedpriv.inference.stored import StoredRun
 from fedpriv.inference.trained import TrainedModel
+from fedpriv.models.adapter import restore
 from fedpriv.models.base import brief
 from fedpriv.models.copies import copied
-from fedpriv.models.custom_metrics import given_metrics, per_example
+from fedpriv.models.custom_metrics import given_metrics
 from fedpriv.models.weight_types import in_float32, in_types_of
 from fedpriv.planning.settings import Settings
 from fedpriv.runs.folder import METRICS, Destination
-from fedpriv.runs.own_task import Kind, find_task
+from fedpriv.runs.own_workload import Interface, OwnWorkload
 from fedpriv.runs.run import Run
 from fedpriv.runs.workload import data_request, load_workload, with_public_seed
 from fedpriv.runtimes import RUNTIMES
@@ -35,8 +36,8 @@ from fedpriv.runtimes.base import Unwatched
 
 __all__ = ["Guarantee", "Result", "TrainedModel", "load", "run"]
 
-Data = Dataset[Any] | tuple[Any, Any] | Sequence[tuple[Any, Any]]
-"""A torch data set or a list of (x, y) examples, or a tuple (x, y) of arrays or tensors."""
+Data = Dataset[Any] | DataLoader[Any] | tuple[Any, ...] | Mapping[str, Any] | Sequence[Any]
+"""A data set, loader or list of examples, each (inputs..., label) or a mapping; or a tuple or mapping of columns."""
 Score = Callable[[Tensor, Tensor], Any]
 
 
@@ -64,7 +65,13 @@ def run(
     test: Data | None = None,
     loss: Callable[[Tensor, Tensor], Tensor] | None = None,
     metrics: Mapping[str, Score] | Sequence[Score] = (),
-    task: Kind | None = None,
+    task: TaskKind | None = None,
+    inputs: str | Sequence[str] = (),
+    label: str | int | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    padding: float | None = None,
+    model_output: str | int | None = None,
+    output_form: OutputForm | None = None,
     output: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
     verbose: bool = True,
@@ -73,12 +80,19 @@ def run(
     """Train a copy of `model` on simulated clients, by default with user-level central DP at ε = 4.
 
     Args:
-        model: Takes a batch of inputs and returns one tensor. It is never changed.
+        model: Takes a batch of inputs and returns a tensor, tuple or mapping. It is never changed.
         clients: A data set for each client, as a list or as a mapping by user.
         test: What the model is scored on. It is treated as public.
-        loss: From outputs and targets to a loss. By default cross-entropy, or squared error for regression.
+        loss: From outputs and targets to a loss. By default the task's.
         metrics: Functions from the outputs and targets of the whole test set to a number.
         task: Which default loss and scores apply. By default it follows from the outputs and the labels.
+        inputs: The keys of an example that the model takes, where their names or number do not show it.
+        label: The key or position of an example's label. By default `label`, `labels`, `target`, `y`, or the last.
+        collate_fn: Makes a batch of a list of examples, as in a `DataLoader`.
+        padding: The value that fills each minibatch's inputs out to the longest of them.
+        model_output: The key or position of the output that is scored. By default `logits`, or the first.
+        output_form: Whether class scores are logits, probabilities or log-probabilities. By default it follows
+            from the model's last operation, or else from the loss.
         output: The run folder. By default a new one under `runs/`.
         resume: A run folder to continue. Give the same model, data and loss; the settings are stored.
         verbose: Whether to print the plan, the progress and the summary.
@@ -89,20 +103,25 @@ def run(
         InputError: For a bad setting, model or data set, before anything is spent.
         RunError: If the run fails. Its committed rounds are kept.
     """
-    one_of("task", task, ("classification", "regression", "next_token"))
+    interface = Interface(task, inputs, label, collate_fn, padding, model_output, output_form)
     given, model, scores = model, _copied(model), given_metrics(metrics)
-    own_loss = None if loss is None else per_example(loss)
     values, destination = _launch(settings, output, resume)
-    spec, gathered = find_task(model, gather(clients, test, values.get("rules", RULES)), loss, task)
+    own = OwnWorkload.of(model, clients, test, loss, interface, values.get("rules", RULES))
 
-    source = {"name": "python", "task": spec.kind, "loss": _name(loss), "frozen": _frozen_digest(model)}
+    source = {
+        "name": "python",
+        "task": own.task.kind,
+        "loss": _name(loss),
+        "frozen": _frozen_digest(model),
+        "call": own.call,
+    }
     if destination.resume:
         _require_same(values["data"], source, destination.path)
     else:
         values |= {"data": source, "model": {"name": "custom", "_target_": _name(model)}}
     chosen = with_public_seed(Settings(values))
-    data = gathered.federated(spec, data_request(chosen))
-    workload = load_workload(chosen, data, model, own_loss, scores)
+    data = own.data.federated(own.task, data_request(chosen))
+    workload = load_workload(chosen, data, model, own.loss, scores)
     if scores:
         require(data.held_out is not None, "metrics are measured on held-out data: give test too.")
         workload.score(Layout.of(workload.model).read(workload.model))
@@ -111,7 +130,7 @@ def run(
     _execute(job, verbose)
     summary = job.summary
     return Result(
-        in_types_of(given, workload.model_with(job.weights).cpu().eval()),
+        in_types_of(given, restore(workload.model_with(job.weights)).cpu().eval()),
         tuple(Guarantee(**entry) for entry in summary["guarantees"]),
         job.folder.lines(METRICS),
         summary["scores"],
@@ -196,6 +215,10 @@ def _require_same(stored: Mapping[str, Any], source: Mapping[str, Any], folder: 
             stored.get(key) == source[key],
             f"{folder} began with {key}={stored.get(key)}, not {source[key]}: give the same, or start a new run.",
         )
+    require(
+        stored.get("call") in (None, source["call"]),
+        f"{folder} began with other inputs, labels, padding or outputs: give the same arguments, or start a new run.",
+    )
     require(
         stored.get("frozen") == source["frozen"],
         f"The model's frozen weights or buffers differ from those that {folder} began with: give the same model.",

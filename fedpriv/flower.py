@@ -22,9 +22,9 @@ from fedpriv.config.compose import compose, key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.console.display import Display
 from fedpriv.core.errors import require
-from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, Examples, FederatedData
-from fedpriv.data.sources.in_memory import gather
+from fedpriv.data.lazy import LazyRows
+from fedpriv.data.sources.on_demand import LazyClients
 from fedpriv.deploy import stored
 from fedpriv.deploy.device.admission import Installed
 from fedpriv.deploy.device.policy import Policy
@@ -33,12 +33,11 @@ from fedpriv.deploy.server import planning
 from fedpriv.federation.client import ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.models.copies import copied
-from fedpriv.models.custom_metrics import per_example
 from fedpriv.models.weight_types import in_float32
 from fedpriv.planning.settings import Settings
 from fedpriv.report.tensorboard import logged, require_tensorboard
 from fedpriv.runs.folder import Destination
-from fedpriv.runs.own_task import find_task
+from fedpriv.runs.own_workload import Interface, OwnWorkload
 from fedpriv.runs.run import Run
 from fedpriv.runs.workload import load_workload, with_public_seed
 from fedpriv.runtimes.flower.client_app import make_client_app
@@ -49,28 +48,34 @@ __all__ = ["add_client", "client_app", "make_strategy", "server_app"]
 _Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def make_strategy(model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None) -> PrivateStrategy:
+def make_strategy(
+    model: nn.Module, test: Any, *settings: str, loss: _Loss | None = None, **interface: Any
+) -> PrivateStrategy:
     """A strategy that trains a copy of `model` privately on the nodes. Run it with `.start(grid)`.
 
     Its `trained_model()` then returns that copy, converted as it was trained.
 
     Args:
-        model: With the first weights. It takes a batch of inputs and returns one tensor.
-        test: Public examples to score on: a torch data set, or a tuple (x, y).
+        model: With the first weights. It may take and return whatever a model of `fedpriv.run` may.
+        test: Public examples to score on, in any form that `fedpriv.run` takes.
         *settings: Keys of `fedpriv deploy run`, such as "rounds=20". "client=N", the number of nodes, is needed.
-        loss: From outputs and targets to a loss. By default cross-entropy, or squared error for regression.
+        loss: From outputs and targets to a loss. By default the task's.
+        **interface: Any of `task`, `inputs`, `label`, `collate_fn`, `padding`, `model_output` and `output_form`,
+            as in `fedpriv.run`.
     """
     for text in settings:
-        own = key_of(text).partition(".")[0] in ("data", "model", "partition", "loss")
-        require(not own, f"{key_of(text)} does not apply: the model, the data and the loss are given.")
+        given = key_of(text).partition(".")[0] in ("data", "model", "partition", "loss")
+        require(not given, f"{key_of(text)} does not apply: the model, the data and the loss are given.")
     values, destination = planning.deployed_settings(settings)
     require(values["client"] is not None, 'Give the number of nodes, as "client=3".')
-    values |= {"data": {"name": "python"}, "model": {"name": "custom", "_target_": type(model).__name__}}
+    model = in_float32(copied(model)).cpu()
+    own, held_out = _fitted(model, test, loss, Interface.of(interface))
+    source = {"name": "python", "call": own.call}
+    values |= {"data": source, "model": {"name": "custom", "_target_": type(model).__name__}}
     chosen = with_public_seed(planning.for_population(values, values["client"]))
-    model = in_float32(copied(model))
-    task, held_out = _fitted(model, test, loss)
-    sample = ArrayClients.from_owners(held_out.x, held_out.y, np.zeros(len(held_out.y), np.int64), 1)
-    workload = load_workload(chosen, FederatedData(sample, held_out, task), model, loss and per_example(loss))
+    holder = LazyClients if isinstance(held_out.x, LazyRows) else ArrayClients
+    sample = holder.from_owners(held_out.x, held_out.y, np.zeros(len(held_out.y), np.int64), 1)
+    workload = load_workload(chosen, FederatedData(sample, held_out, own.task), model, own.loss)
     names = [str(client) for client in range(values["client"])]
     return _Displayed(planning.run_on_devices(chosen, workload, destination, names))
 
@@ -83,25 +88,29 @@ def add_client(
     *,
     loss: _Loss | None = None,
     policy: Mapping[str, Any] | None = None,
+    **interface: Any,
 ) -> None:
     """Make `app` answer `make_strategy`, under a device's policy and ledger. Its other handlers are untouched.
 
     Args:
         model: Of the same form as the strategy's, and with the same frozen weights.
-        data: Returns this node's examples: a torch data set, or a tuple (x, y).
+        data: Returns this node's examples, in any form that `fedpriv.run` takes.
         state: Returns the folder that keeps this node's policy and ledger from run to run.
         loss: As the strategy's.
         policy: Changes to the folder's policy, such as `{"epsilon": 8}`.
+        **interface: As the strategy's.
     """
-    model = in_float32(copied(model))
+    model, choices = in_float32(copied(model)).cpu(), Interface.of(interface)
 
     def step(configuration: str, context: Context) -> Session:
-        folder, held = Path(state(context)), _fitted(model, data(context), loss)[1]
+        folder, adapted = Path(state(context)), copied(model)
+        own, held = _fitted(adapted, data(context), loss, choices)
         stored.make_folder(folder)
         rules = Policy.read(folder, policy).for_data({})
         rules.write(folder)
-        blank = np.ones_like(held.x[[0, 0]]), np.zeros_like(held.y[[0, 0]])
-        installed = Installed(_defaults(), lambda _: held, None, model, loss and per_example(loss), blank)
+        packing, labels = own.data.packing, np.asarray(held.y[[0, 0]])
+        blank = packing.pack([np.ones((2, *shape)) for shape in packing.shapes]), np.zeros_like(labels)
+        installed = Installed(_defaults(), lambda _: held, None, adapted, own.loss, blank)
         return Device(folder, rules, installed).step(configuration)
 
     make_client_app(step, app)
@@ -117,9 +126,11 @@ class _Displayed(PrivateStrategy):
             return super().start(*arguments, **keywords)
 
 
-def _fitted(model: nn.Module, data: Any, loss: _Loss | None) -> tuple[TaskSpec, Examples]:
-    task, gathered = find_task(copied(model).cpu(), gather([data], None), loss, None)
-    return task, Examples(gathered.train.x, gathered.train.y, groups=gathered.train.groups)
+def _fitted(
+    model: nn.Module, data: Any, loss: _Loss | None, given: Interface
+) -> tuple[OwnWorkload, Examples]:
+    own = OwnWorkload.of(model, [data], None, loss, given)
+    return own, Examples(own.data.train.x, own.data.train.y, groups=own.data.train.groups)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import fedpriv
 from fedpriv import InputError
@@ -138,7 +138,6 @@ def test_batchnorm_is_refused_or_converted_in_a_copy(tmp_path):
         ({"model": nn.Linear}, "instance of torch.nn.Module"),
         ({"model": nn.Linear(5, 2)}, "fails on a batch of shape [2, 4]"),
         ({"clients": TensorDataset(X, Y)}, "a data set for each client"),
-        ({"clients": [DataLoader(TensorDataset(X, Y))]}, "clients[0] is a DataLoader"),
         ({"clients": [*CLIENTS, (X[:1], torch.tensor([2]))]}, "label 2 does not fit a model with 2 classes"),
         ({"metrics": {"rows": lambda outputs, targets: targets}}, "metric rows fails"),
         ({"metrics": {"epsilon": lambda outputs, targets: 0.0}}, "epsilon is taken"),

@@ -43,6 +43,10 @@ class TaskSpec:
     """How the model scores classes."""
     class_axis: int | None = 1
     """Of a segmentation's outputs: 1, −1 as in a sequence tagger, or `None` for one score at each position."""
+    scored_shape: tuple[int, ...] | None = None
+    """Where a loss takes several outputs, which are then joined in a row: the shape of the first, which is scored."""
+    sigmoid: bool = False
+    """Whether the numbers that are estimated are the sigmoid of the outputs, as under `BCEWithLogitsLoss`."""
 
     @property
     def has_classes(self) -> bool:

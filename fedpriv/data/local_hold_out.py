@@ -16,7 +16,7 @@ def held_out_mask(examples: Examples, share: float, public_seed: int) -> np.ndar
     """`examples.owners` tells clients apart, where there are several."""
     count = len(examples.y)
     owners = np.zeros(count, np.int64) if examples.owners is None else examples.owners
-    content = combined(row_digests(examples.x), row_digests(examples.y[:, None]))
+    content = combined(row_digests(examples.x), row_digests(examples.y))
     if examples.groups is None:
         identities = combined(content, copy_numbers(combined(content, owners)))
     else:

@@ -17,6 +17,8 @@ class DeviceDataCache:
 
     def take(self, array: np.ndarray, rows: np.ndarray) -> Tensor:
         """A new tensor of shape [*rows.shape, ...]. `array` may be read-only, and is never written."""
+        if not isinstance(array, np.ndarray):  # it is read on demand
+            return to_device(np.asarray(array[rows.flatten()]), self._device).unflatten(0, rows.shape)
         if not _same_memory(array, self._source):
             self._source = self._whole = None
             self._source, self._whole = array, self._placed(array)

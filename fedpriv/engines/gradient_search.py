@@ -21,7 +21,7 @@ def has_gradient(local: LocalModel, clients: Clients, batch_size: int, *, by_exa
     ran = False
     for block, rows in itertools.islice(_batches(clients, batch_size), _MOST_BATCHES):
         with contextlib.suppress(Exception), local.seeded(0), torch.enable_grad():
-            x, y = local.inputs(block, rows), local.targets(block, rows)
+            x, y = local.batch(block, rows, rows)
             keys = torch.arange(len(rows), dtype=torch.int32, device=local.device)
             # Unequal weights, since examples' gradients that cancel in a sum need not once they are clipped.
             shares = torch.linspace(1, 2, len(rows), device=local.device)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from fedpriv.core.vectors import CLIENT_COUNT, DERIVED, Layout
 from fedpriv.data.base import ClientBlock
-from fedpriv.engines.device_data import DeviceDataCache
+from fedpriv.data.lazy import LazyRows, read_batch
+from fedpriv.engines.device_data import DeviceDataCache, to_device
 from fedpriv.engines.dropout import KeyedDropout
+from fedpriv.models.adapter import takes_varying_batches
 from fedpriv.models.base import Loss
 from fedpriv.models.buffers import assign, held_tensors, uses_batch_statistics
 from fedpriv.models.copies import seeded, training_copy
@@ -36,6 +38,13 @@ class LocalModel:
     def inputs(self, block: ClientBlock, rows: np.ndarray) -> Tensor:
         return self._x.take(block.x, rows)
 
+    def batch(self, block: ClientBlock, rows: np.ndarray, keys: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Inputs and targets. A random transform follows from the example's key, as its dropout masks do."""
+        if not isinstance(block.x, LazyRows):
+            return self.inputs(block, rows), self.targets(block, rows)
+        x, y = read_batch(block.x, block.y, rows, keys)
+        return to_device(x, self.device), to_device(y, self.device)
+
     def targets(self, block: ClientBlock, rows: np.ndarray) -> Tensor:
         return self._y.take(block.y, rows)
 
@@ -45,6 +54,8 @@ class LocalModel:
     @property
     def loop_only(self) -> str | None:
         """Why the model must take one unpadded minibatch at a time, if it must."""
+        if takes_varying_batches(self.module):
+            return "each minibatch is padded or collated by itself"
         if self.layout.statistics or any(map(uses_batch_statistics, self.module.modules())):
             return "its norm layers take statistics of the minibatch"
         return (

@@ -83,7 +83,7 @@ class LoopTrainer:
         state = [each.clone() for each in algorithm.initial_state(start)]
         for step in steps:
             rows, keys = (table[rank, : step.counts[rank]] for table in (step.rows, step.keys))
-            x, y = local.inputs(block, rows), local.targets(block, rows)
+            x, y = local.batch(block, rows, keys)
             loss = local.batch_loss(x, y, to_device(keys, local.device))
             gradients = local.gradients(loss, zeros=linear is not None or not algorithm.skips_unused)
             seen.append(loss.detach().expand(len(rows)))

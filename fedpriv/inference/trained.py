@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from fedpriv.accounting.accounts import Guarantee
-from fedpriv.core.errors import require
+from fedpriv.core.components import parse
+from fedpriv.core.errors import InputError, require
+from fedpriv.core.packing import Packing
 from fedpriv.core.task import PADDING
 from fedpriv.data.preprocessing.tokens import RESERVED
+from fedpriv.data.sources.example_form import ExampleForm
 from fedpriv.inference import inputs
+from fedpriv.inference.own_rows import input_batches
 from fedpriv.inference.stored import StoredRun
 from fedpriv.models import tasks
-from fedpriv.models.logits import as_logits, class_logits
+from fedpriv.models.adapter import ModelCall, PickOutput, UnpackInputs, adapt, restore
+from fedpriv.models.base import brief
+from fedpriv.models.logits import as_logits, class_logits, scored_outputs
 
 _CHUNK = 512
 
@@ -25,7 +32,8 @@ class TrainedModel:
     """What `fedpriv.load` returns.
 
     Rows are a path, or what the run trained on as it was before preprocessing: a data frame or a list of
-    mappings for a table, a list of texts, or an array.
+    mappings for a table, a list of texts, or an array. After a run from Python they are a batch of the model's
+    inputs, or a data set, loader or list of examples.
     """
 
     module: nn.Module
@@ -48,45 +56,88 @@ class TrainedModel:
 
         Several labels give [rows, labels] of 0 and 1, a segmentation its mask, and survival the log hazard.
         """
-        task, chunks = self._run.task, predictions(self._run, self.module, self._inputs(rows))
+        task, chunks = self._run.task, self._predictions(rows)
         if not task.has_classes:
-            values = np.concatenate(list(chunks))
+            values = _joined(list(chunks))
             return values[:, 0] if values.shape[1:] == (1,) else values
         if task.kind == "multi_label":
-            return np.concatenate([(chances > 0.5).astype(np.int64) for chances in chunks])
-        best = np.concatenate([chances.argmax(self._class_axis) for chances in chunks])
+            return _joined([(chances > 0.5).astype(np.int64) for chances in chunks])
+        best = _joined([chances.argmax(self._class_axis) for chances in chunks])
         return np.array(self.classes)[best] if self.classes else best
 
     def probabilities(self, rows: Any) -> np.ndarray:
         """[rows, classes] in the order of `classes`, or [rows, labels]. A segmentation has them at each position."""
         task = self._run.task
         require(task.has_classes, f"A {task.kind} model has no classes: use predict.")
-        return np.concatenate(list(predictions(self._run, self.module, self._inputs(rows))))
+        return _joined(list(self._predictions(rows)))
 
     @property
     def _class_axis(self) -> int:
         return self._run.task.class_axis or 1
 
-    def _inputs(self, rows: Any) -> np.ndarray:
+    def _predictions(self, rows: Any) -> Iterator[np.ndarray]:
+        run = self._run
         if isinstance(rows, str | os.PathLike):
-            return inputs.from_file(self._run, Path(rows), {}).x
-        return inputs.from_python(self._run, rows)
+            return predictions(run, self.module, inputs.from_file(run, Path(rows), {}).x)
+        if run.from_python and run.settings.values["data"].get("call"):
+            return self._as_called(parse(ModelCall, run.settings.values["data"]["call"], "data.call"), rows)
+        return predictions(run, self.module, inputs.from_python(run, rows))
+
+    def _as_called(self, call: ModelCall, rows: Any) -> Iterator[np.ndarray]:
+        run = replace(self._run, task=replace(self._run.task, scored_shape=None))
+        for batch in input_batches(call, rows):
+            packing = Packing(call.types, tuple(each.shape[1:] for each in batch))
+            for each, kind in zip(batch, call.types, strict=True):
+                require(
+                    kind == "float32" or each.dtype.kind != "f" or bool((each == each.round()).all()),
+                    "The model was trained on whole numbers, and the input holds fractions: give ids as in training.",
+                )
+            if not isinstance(self.module, torch.jit.ScriptModule):
+                adapt(self.module, UnpackInputs(call.form, packing), PickOutput(call.output))
+            try:
+                yield from predictions(run, self.module, packing.pack(batch), _last_tokens(call.form, batch))
+            except InputError:
+                raise
+            except Exception as error:
+                shapes = " and ".join(str(list(each.shape)) for each in batch)
+                usual = f" of shape {list(run.task.input_shape)}" * (len(batch) == 1 and not call.varying)
+                raise InputError(
+                    f"The model fails on input of shape {shapes} ({brief(error)}): give rows{usual}, as in training."
+                ) from error
+            finally:
+                restore(self.module)
 
 
-def predictions(run: StoredRun, module: nn.Module, x: np.ndarray) -> Iterator[np.ndarray]:
-    """For one chunk of rows after another: the classes' probabilities, or targets in the label's own unit."""
+def _last_tokens(form: ExampleForm, batch: list[np.ndarray]) -> np.ndarray | None:
+    if "attention_mask" not in form.names or (mask := batch[form.names.index("attention_mask")]).ndim != 2:
+        return None
+    return np.asarray(mask.shape[1] - 1 - mask[:, ::-1].argmax(1))
+
+
+def _joined(chunks: list[np.ndarray]) -> np.ndarray:
+    """Rows of different shapes make an array of arrays."""
+    if len({chunk.shape[1:] for chunk in chunks}) == 1:
+        return np.concatenate(chunks)
+    return np.fromiter((row for chunk in chunks for row in chunk), object)
+
+
+def predictions(
+    run: StoredRun, module: nn.Module, x: np.ndarray, last: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
+    """For one chunk of rows after another: the classes' probabilities, or targets in the label's own unit.
+
+    `last` is where each prompt ends, if a mask says so.
+    """
     task, device = run.task, next(module.parameters()).device
     size = min(_CHUNK, tasks.most_rows(task))
     for start in range(0, max(len(x), 1), size):
         rows = x[start : start + size]
-        outputs = tasks.predict(module, rows, device)
+        outputs = scored_outputs(tasks.predict(module, rows, device), task)
         if task.kind == "next_token":
-            yield (
-                _after_the_prompt(run, as_logits(outputs, task), rows)[:, : task.outputs]
-                .double()
-                .softmax(1)
-                .numpy()
-            )
+            if last is not None:
+                outputs = outputs[torch.arange(len(rows)), torch.tensor(last[start : start + size]), None]
+            logits = _after_the_prompt(run, as_logits(outputs, task), rows)
+            yield logits[:, : task.outputs].double().softmax(1).numpy()
         elif task.kind == "multi_label":
             yield as_logits(outputs.double(), task).sigmoid().numpy()
         elif task.has_classes:

@@ -1,5 +1,7 @@
 """A model's class scores as logits, whichever form and layout it gives them in."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,6 +9,13 @@ from torch.nn import functional
 from fedpriv.core.task import TaskSpec
 
 _TINY = 1e-30
+
+
+def scored_outputs(outputs: Tensor, task: TaskSpec) -> Tensor:
+    """What metrics and predictions are made of, from what the loss takes."""
+    if task.scored_shape is not None:
+        outputs = outputs[:, : math.prod(task.scored_shape)].reshape(len(outputs), *task.scored_shape)
+    return outputs.sigmoid() if task.sigmoid else outputs
 
 
 def as_logits(outputs: Tensor, task: TaskSpec) -> Tensor:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpriv.core.errors import require
-from fedpriv.core.task import TaskSpec
+from fedpriv.core.task import NO_TARGET, TaskSpec
+from fedpriv.data.lazy import LazyRows, read_batch
 from fedpriv.models import class_metrics
 from fedpriv.models.base import Loss, explained
-from fedpriv.models.logits import as_logits, class_logits
+from fedpriv.models.logits import as_logits, class_logits, scored_outputs
 from fedpriv.models.own_loss import OwnLoss
 from fedpriv.models.survival import concordance, cox_loss
 
@@ -71,9 +72,8 @@ def by_position(outputs: Tensor, targets: Tensor, task: TaskSpec) -> tuple[Tenso
     logits = class_logits(outputs, task).flatten(2).transpose(1, 2)
     labels = targets.reshape(logits.shape[:2])
     labels = labels.round().long() if labels.is_floating_point() else labels
-    ignored = (labels >= logits.shape[2]) & (
-        task.kind == "segmentation"
-    )  # such as a loss's `ignore_index=255`
+    # A mask may mark unscored pixels with a high number, as for `ignore_index=255`.
+    ignored = (labels >= logits.shape[2]) & (task.kind == "segmentation")
     return logits, torch.where(ignored, -1, labels)
 
 
@@ -106,11 +106,12 @@ def loss_for(task: TaskSpec) -> Loss:
     return _LOSSES[task.kind]
 
 
-def predict(model: nn.Module, x: np.ndarray | Tensor, device: DeviceLike) -> Tensor:
+def predict(model: nn.Module, x: np.ndarray | Tensor, device: DeviceLike, *, at_once: bool = False) -> Tensor:
     """The model's raw outputs, on the CPU. The model is moved to `device`."""
     with _evaluating(model, device):
         forward = _channels_last(model)
-        return torch.cat([forward(_tensor(x[rows], device)).cpu() for rows in _batches(x)])
+        batches = [slice(None)] if at_once else _batches(x)
+        return torch.cat([forward(_tensor(x[rows], device)).cpu() for rows in batches])
 
 
 def evaluate(
@@ -131,10 +132,10 @@ def evaluate(
     if task.kind == "next_token":
         values = _next_token_metrics(model, examples, task, device, loss)
     if task.kind != "next_token" or metrics:
-        outputs, targets = predict(model, examples.x, device), _tensor(examples.y, "cpu")
+        mean_loss, outputs, targets = _outputs(model, examples, task, device, loss)
     with torch.no_grad():
         if task.kind != "next_token":
-            values = {"loss": float(loss(outputs.to(device), targets.to(device)).double().mean())}
+            values = {"loss": mean_loss}
         if task.kind == "regression" and examples.unit != (0.0, 1.0):
             centre, scale = (torch.tensor(each, dtype=torch.float64) for each in examples.unit)
             outputs, targets = (centre + scale * values.double() for values in (outputs, targets))
@@ -152,9 +153,45 @@ def class_accuracies(
     """The share of each class that is predicted right, or `None` without examples. Empty for other tasks."""
     if task.kind != "classification":
         return []
-    logits = class_logits(predict(model, examples.x, device), task)
+    logits = class_logits(scored_outputs(predict(model, examples.x, device), task), task)
     return class_metrics.recalls(
         logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs
+    )
+
+
+@torch.no_grad()
+def _outputs(
+    model: nn.Module, examples: Labelled, task: TaskSpec, device: DeviceLike, loss: Loss
+) -> tuple[float, Tensor, Tensor]:
+    """The mean loss, and the scored outputs and the targets of the whole set."""
+    if isinstance(examples.x, LazyRows):
+        read = (read_batch(examples.x, examples.y, rows) for rows in _batches(examples.x))
+        pairs = [(predict(model, x, device, at_once=True), _tensor(y, "cpu")) for x, y in read]
+    else:
+        pairs = [(predict(model, examples.x, device), _tensor(examples.y, "cpu"))]
+    alike = len({(outputs.shape[1:], y.shape[1:]) for outputs, y in pairs}) == 1
+    if alike and len(pairs) > 1:
+        pairs = [(torch.cat([outputs for outputs, _ in pairs]), torch.cat([y for _, y in pairs]))]
+    total = sum(
+        float(loss(outputs.to(device), y.to(device)).double().mean()) * len(y) for outputs, y in pairs
+    )
+    scored, targets = [scored_outputs(outputs, task) for outputs, _ in pairs], [y for _, y in pairs]
+    if not alike and not task.has_classes:
+        scored, targets = ([each.reshape(-1) for each in side] for side in (scored, targets))
+    return total / len(examples.y), _joined(scored, 0), _joined(targets, NO_TARGET)
+
+
+def _joined(batches: list[Tensor], filling: int) -> Tensor:
+    """Batches that were padded apart are filled out to the largest."""
+    if len(batches) == 1:
+        return batches[0]
+    shape = [max(sizes) for sizes in zip(*(each.shape[1:] for each in batches), strict=True)]
+    gaps = [
+        [gap for own, most in zip(each.shape[:0:-1], shape[::-1], strict=True) for gap in (0, most - own)]
+        for each in batches
+    ]
+    return torch.cat(
+        [functional.pad(each, gap, value=filling) for each, gap in zip(batches, gaps, strict=True)]
     )
 
 
@@ -234,9 +271,10 @@ def _next_token_metrics(
     totals = torch.zeros(4, dtype=torch.float64)
     with _evaluating(model, device):
         for rows in _batches(examples.x, most_rows(task)):
-            outputs, targets = model(_tensor(examples.x[rows], device)), _tensor(examples.y[rows], device)
+            x, targets = (_tensor(each, device) for each in read_batch(examples.x, examples.y, rows))
+            outputs = scored_outputs(returned := model(x), task)
             tokens, entropies = (targets >= 0).sum(-1), next_token_loss(as_logits(outputs, task), targets)
-            losses = entropies if loss is next_token_loss else loss(outputs, targets)
+            losses = entropies if loss is next_token_loss else loss(returned, targets)
             parts = (losses, entropies * tokens, outputs.argmax(-1) == targets, tokens)
             totals += torch.stack([part.sum().cpu().double() for part in parts])
     summed_loss, entropy, hits, count = totals

@@ -20,6 +20,7 @@ from fedpriv.core.bounds import NonNegative, Positive
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Arrays, DenseUpdates, Layout
 from fedpriv.data.base import ClientBlock
+from fedpriv.data.lazy import read_batch, varies
 from fedpriv.federation.query import Computed, Query, ServerState
 from fedpriv.mechanisms.trust_models import Streams
 from fedpriv.models import tasks
@@ -34,6 +35,7 @@ from fedpriv.queries.sizes import TYPICAL_SIZE
 _MOST_ROWS = 2048
 _MOST_INPUT_VALUES = 2**22
 _MOST_UNITS = 1024
+_MOST_VARYING_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -193,12 +195,14 @@ class EvaluationQuery(Query):
         """Of the statistics of consecutive units, a bounded batch at a time."""
         device, inputs = self.context.device, max(1, math.prod(block.x.shape[1:]))
         most = max(1, min(_MOST_ROWS, tasks.most_rows(self.context.task), _MOST_INPUT_VALUES // inputs))
+        most = min(most, _MOST_VARYING_ROWS) if varies(block.x) else most
         owners = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
         sums = torch.zeros(len(sizes), self.statistics.encoding.dimension, dtype=torch.float64)
         for first in range(0, len(rows), most):
             batch = rows[first : first + most]
-            outputs = tasks.predict(self._model, block.x[batch], device).to(device)
-            found = self.statistics.of(outputs, torch.tensor(block.y[batch], device=device))
+            x, y = read_batch(block.x, block.y, batch)
+            outputs = tasks.predict(self._model, x, device, at_once=varies(block.x)).to(device)
+            found = self.statistics.of(outputs, torch.tensor(y, device=device))
             sums.index_add_(0, owners[first : first + most], found)
         return sums.numpy()
 

@@ -10,7 +10,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.models import tasks
 from fedpriv.models.base import Loss
 from fedpriv.models.copies import seeded
-from fedpriv.models.logits import class_logits
+from fedpriv.models.logits import class_logits, scored_outputs
 from fedpriv.queries.evaluation_encoding import BINS, CALIBRATION_BINS, EDGES, EvaluationEncoding
 
 _KNOWN_LAYERS = ("torch.nn.modules.", "fedpriv.models.")
@@ -34,6 +34,7 @@ class ExampleStatistics:
         kind, parts, count = self.encoding.kind, self.encoding.parts, len(targets)
         found = torch.zeros(count, self.encoding.dimension, dtype=torch.float64)
         table = found[:, parts["table"]]
+        returned, outputs = outputs, scored_outputs(outputs, self.task)
         errors, scored = None, torch.ones(count, dtype=torch.float64)
         if self.loss_only or kind == "regression":
             table[:, 0] = 1.0
@@ -49,7 +50,7 @@ class ExampleStatistics:
             labels = labels[:, 0].long() if labels.shape[1] == 1 else labels.argmax(1)
             self._classify(class_logits(outputs, self.task).cpu(), labels, found)
         reused = errors is not None and self.loss in (tasks.squared_error, tasks.next_token_loss)
-        losses = errors if errors is not None and reused else self.loss(outputs, targets)
+        losses = errors if errors is not None and reused else self.loss(returned, targets)
         shares, capped = _bounded(losses.reshape(count), self.loss_cap)
         found[:, parts["loss"].start] = 2 * shares - 1
         if errors is not None:

@@ -117,9 +117,9 @@ def _class_names(task: TaskSpec) -> list[str]:
 
 def _label_counts(targets: list[np.ndarray], task: TaskSpec) -> tuple[list[str], np.ndarray]:
     """The labels' names, and [clients, labels]. The rarest of many classes are counted together."""
-    firsts = [y.reshape(len(y), -1)[:, 0] for y in targets]
     if task.kind not in ("classification", "regression"):
-        return ["examples"], np.array([[len(y)] for y in firsts])
+        return ["examples"], np.array([[len(y)] for y in targets])
+    firsts = [y.reshape(len(y), -1)[:, 0] for y in targets]
     if task.kind == "regression":
         edges = np.quantile(np.concatenate(firsts), np.linspace(0, 1, _TARGET_BINS + 1)[1:-1])
         names = ["lowest targets", "low", "middle", "high", "highest targets"]

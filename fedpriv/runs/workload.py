@@ -15,6 +15,7 @@ from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import RULES, Clients, DataRequest, Examples, FederatedData, Source
+from fedpriv.data.lazy import read_batch
 from fedpriv.data.local_hold_out import with_local_hold_out
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.data.sources.prepared import PreparedRecords
@@ -198,7 +199,7 @@ def _example(clients: Clients) -> tuple[np.ndarray, np.ndarray]:
         if len(some):
             block = clients.block(some)
             rows = block.rows[:_EXAMPLE_ROWS]
-            return block.x[rows], block.y[rows]
+            return read_batch(block.x, block.y, rows)
     raise InputError("Every client is empty: check the `data` settings.")
 
 

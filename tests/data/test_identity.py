@@ -16,7 +16,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.data.preprocessing.schema import parse_schema
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.mechanisms.personal_budgets import Tiers
-from fedpriv.runs.own_task import find_task
+from fedpriv.runs.own_workload import Interface, OwnWorkload
 from fedpriv.runs.public import PublicSplit
 from fedpriv.runs.tiers import resolved_tiers
 from tests.data.helpers import request, said, sizes, source, write
@@ -301,5 +301,6 @@ def test_a_class_that_only_held_out_users_have_is_not_inferred(tmp_path):
     ("outputs", "task", "declared"), [(1, None, True), (1, "classification", False), (2, None, False)]
 )
 def test_a_task_read_from_private_labels_is_declared(outputs, task, declared):
-    gathered = gather([(torch.zeros(4, 2), torch.arange(4) % 2)], None)
-    assert said(find_task(torch.nn.Linear(2, outputs), gathered, None, task)[1].caveats, "labels") == declared
+    clients = [(torch.zeros(4, 2), torch.arange(4) % 2)]
+    own = OwnWorkload.of(torch.nn.Linear(2, outputs), clients, None, None, Interface(task))
+    assert said(own.data.caveats, "labels") == declared

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from fedpriv.data.base import Examples
+from fedpriv.data.lazy import varies
 from fedpriv.data.local_hold_out import held_out_mask, taken
 from fedpriv.deploy.device.admission import AdmittedRun, Installed
 from fedpriv.deploy.device.own_data import read_records
@@ -56,7 +57,7 @@ class RunData:
 
     def _encoded(self) -> Examples:
         examples = self._installed.read(self._admitted.schema)
-        if (shape := examples.x.shape[1:]) not in self._workloads:
+        if (shape := examples.x.shape[1:]) not in self._workloads and not varies(examples.x):
             raise ValueError(f"its examples have shape {shape}, and the run's {self.nothing.x.shape[1:]}")
         return examples
 

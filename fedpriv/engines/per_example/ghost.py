@@ -233,7 +233,7 @@ class BlockGradients:
                 spread[index] = own.unsqueeze(1).expand(*rows.shape, *own.shape[1:])
             else:
                 layers[index] = _Layer(own)
-        x, y = local.inputs(block, rows), local.targets(block, rows)
+        x, y = local.batch(block, rows, keys)
         done = self._stack.run((x, y, to_device(keys, local.device)), None, spread, layers)
         kept = None
         if step.sizes is not None:

@@ -91,7 +91,7 @@ class OneByOne:
 
     def _losses(self, block: ClientBlock, rows: np.ndarray, keys: np.ndarray) -> Tensor:
         local = self._local
-        x, y = local.inputs(block, rows), local.targets(block, rows)
+        x, y = local.batch(block, rows, keys)
         with local.seeded(int(keys[0]) % 2**32):
             return local.losses(x, y, to_device(keys, local.device))
 

@@ -14,6 +14,7 @@ from fedpriv.algorithms.minibatches import Epochs, shuffled_epochs
 from fedpriv.algorithms.settings import LocalTraining
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.data.base import ClientBlock
+from fedpriv.data.lazy import is_random
 from fedpriv.engines.base import Trained
 from fedpriv.engines.device_data import to_device
 from fedpriv.engines.local import LocalModel
@@ -149,6 +150,7 @@ class BlockTrainer:
 
     def _together(self, weights: Tensor, block: ClientBlock, public: PublicStream) -> Trained:
         local, settings, backbone = self._local, self._settings, self._analysis.backbone
+        backbone = None if is_random(block.x) else backbone  # its features would be of one draw
         device = local.device
         positions = dataclasses.replace(block, rows=np.arange(len(block.rows))) if backbone else block
         plan = shuffled_epochs(positions, public, settings.epochs, settings.batch_size, settings.steps)
@@ -166,7 +168,7 @@ class BlockTrainer:
                 context.enter_context(backbone.skipped())
             for step in plan.steps:
                 if features is None:
-                    x, y = local.inputs(block, step.rows), local.targets(block, step.rows)
+                    x, y = local.batch(block, step.rows, step.keys)
                 else:
                     x, y = features[to_device(step.rows, device)], local.targets(block, block.rows[step.rows])
                 k = len(step.counts)

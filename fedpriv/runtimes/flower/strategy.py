@@ -11,6 +11,7 @@ from torch import nn
 
 from fedpriv.core.errors import require
 from fedpriv.federation.messages import Transport
+from fedpriv.models.adapter import restore
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Unwatched, Watcher
 from fedpriv.runtimes.flower.transport import GridTransport, find_nodes
@@ -73,7 +74,7 @@ class PrivateStrategy(Strategy):
     def trained_model(self) -> nn.Module:
         """A copy of the model with the last committed round's weights, and with GroupNorm if it was converted."""
         require(self.run.is_open or bool(self.run.summary), "Nothing is trained yet: call start(grid) first.")
-        return self.run.workload.model_with(self.run.weights).cpu().eval()
+        return restore(self.run.workload.model_with(self.run.weights)).cpu().eval()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -57,7 +57,7 @@ def test_every_form_gives_the_same_examples(form):
 def test_a_subset_reads_its_own_rows_and_no_others():
     base = Watched()
     data = federated([Subset(base, [7, 2]), Subset(base, []), Subset(base, [11])])
-    assert base.read == [7, 2, 11] and sizes(data) == [2, 0, 1] and not data.caveats
+    assert list(dict.fromkeys(base.read)) == [7, 2, 11] and sizes(data) == [2, 0, 1] and not data.caveats
 
 
 def test_users_of_a_mapping_are_in_order_and_spellings_merge():
@@ -86,7 +86,8 @@ def test_a_partition_splits_one_data_set():
         ([(X, Y), (X[:, :1], Y)], r"inputs of clients\[1\] have shape \[1\]"),
         ([(X / 0, Y)], "NaN or infinity"),
         ([(X[:2], ["cat", "dog"])], "other than numbers"),
-        ([[{"x": 1}]], "not a pair"),
+        ([[{"x": 1}]], "which of them is the label"),
+        ([[1, 2, 3]], "not a pair"),
         ([Subset(WHOLE, [20])], "outside its 20 rows"),
         ([Subset(WHOLE, Y == 1)], "not a mask"),
         ({None: (X, Y)}, "names no user"),

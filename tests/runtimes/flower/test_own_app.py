@@ -126,3 +126,31 @@ def test_a_converted_model_is_handed_back(tmp_path):
     for trained in (strategy.trained_model(), fedpriv.load(tmp_path / "run", model).module):
         assert isinstance(trained[1], nn.GroupNorm) and not torch.equal(trained[0].weight, model[0].weight)
         torch.testing.assert_close(trained.state_dict(), dict(result.arrays.to_torch_state_dict()))
+
+
+def test_ragged_keyword_inputs_on_the_nodes(tmp_path):
+    class Masked(nn.EmbeddingBag):
+        def forward(self, tokens, mask):
+            return {"logits": super().forward(tokens, per_sample_weights=mask.float())}
+
+    def rows(seed):
+        return [
+            {
+                "mask": [1] * (2 + (seed + at) % 5),
+                "tokens": [1 + at % 2] * (2 + (seed + at) % 5),
+                "label": at % 2,
+            }
+            for at in range(20)
+        ]
+
+    model, app = Masked(3, 2, mode="sum"), ClientApp()
+    policy = {"epsilon": None, "modes": ["none"], "min_cohort": 1}
+    add_client(
+        app, model, lambda c: rows(c.node_id), lambda c: tmp_path / str(c.node_id), policy=policy, padding=0
+    )
+    settings = "client=3", "rounds=6", "privacy=none", "train.lr=0.5", f"output={tmp_path / 'run'}"
+    strategy, grid = make_strategy(model, rows(0), *settings, padding=0), DirectGrid(app, [{}] * 3)
+    strategy.start(grid)
+    outputs = strategy.trained_model()(torch.tensor([[1, 1], [2, 2]]), torch.ones(2, 2))
+    assert outputs["logits"].argmax(1).tolist() == [0, 1] and not grid.errors
+    assert fedpriv.load(tmp_path / "run", model).predict(rows(1)).tolist() == [0, 1] * 10
