@@ -46,6 +46,8 @@ MOST_PHASES = 16
 MOST_ASKED = 20_000
 """The clients that a phase other than training asks in a round. More would take time and add nothing."""
 _POOL = "held_out"
+_MOST_EPSILON = 1000.0
+"""Of the other phases, where training is given next to no noise. Much more could not be calibrated to."""
 _MOST_RECORDS = 2.0**16
 """A client's sum over more records than this is scaled down to fit in secure aggregation's integers."""
 
@@ -308,7 +310,7 @@ def _whole_budgets(settings: Settings, layout: Layout, examples: int, shares: fl
                 alone = make_plan(
                     settings.changed({"filter_order": None}), layout, settings.top.client or 1, examples
                 )
-                spent = min(g.epsilon for g in statement.forecast(alone) if g.unit == unit)
+                spent = min(_MOST_EPSILON, *(g.epsilon for g in statement.forecast(alone) if g.unit == unit))
                 found[budget.key] = min(
                     found[budget.key], _portion(settings, budget.key, spent, 1 / (1 - shares))
                 )

@@ -42,7 +42,7 @@ def rebuilt(run):
 
 
 def on_a_device(run, *owners_keys):
-    """The terms that a device started with these keys draws from the server's briefing, and its examples."""
+    """The terms that a device started with these keys draws from the server's run configuration, and its examples."""
     own = values(base=owners_keys)
     installed = Installed(own, Settings(own).data.read)
     policy = Policy(unit=run.plan.settings.privacy.unit, min_cohort=1)
@@ -53,13 +53,14 @@ def on_a_device(run, *owners_keys):
 def simulated_and_device_updates(run, *owners_keys):
     """Client 0's, from the simulation's job, and from a device's whole model on that client's raw inputs."""
     job, (terms, examples) = run.client_job(), on_a_device(run, *owners_keys)
-    assert terms.plan.layout == run.plan.layout
+    assert terms.job.plan.layout == run.plan.layout
     rows = job.clients.block(np.arange(1)).rows
     x, y = examples.x[rows], examples.y[rows]
     own = ArrayClients.from_owners(x, y, np.zeros(len(y), np.int64), 1)
-    device = dataclasses.replace(job, model=terms.workloads[0].model, clients=own, example=(x, y))
+    query = terms.job.query(terms.job.main, terms.workloads[0])
+    device = dataclasses.replace(job, phase=dataclasses.replace(job.phase, query=query), clients=own)
     jitter = torch.randn(run.plan.layout.dimension, generator=torch.Generator().manual_seed(0))
-    weights = run.plan.layout.read(job.model) + 0.05 * jitter
+    weights = run.plan.layout.read(run.workload.model) + 0.05 * jitter
     state = run.plan.mechanism.initial_state()
     request = Request(
         1, run.plan.summation.vector_stage, np.arange(1), {}, {"weights": weights.numpy()}, state

@@ -31,7 +31,8 @@ def workload(files, kind, *overrides):
 def test_only_the_chosen_weights_train_and_the_folder_rebuilds_the_whole_model(
     files, tmp_path, kind, tune, privacy
 ):
-    run = simulate(tmp_path / "run", f"model.tune={tune}", f"privacy={privacy}", base=options(files, kind))
+    chosen = (f"model.tune={tune}", f"privacy={privacy}", "eval.scores=exact")
+    run = simulate(tmp_path / "run", *chosen, base=options(files, kind))
     first, trained = build_model(run.plan.settings, run.workload.data.task).state_dict(), rebuilt(run)
     changed = {name for name, weight in trained.named_parameters() if not torch.equal(weight, first[name])}
     assert changed == set(run.plan.layout.names)
@@ -59,7 +60,7 @@ def test_only_the_chosen_weights_train_and_the_folder_rebuilds_the_whole_model(
 )
 def test_a_device_on_raw_inputs_sends_the_simulations_update(files, tmp_path, kind, overrides):
     run = planned(tmp_path / "run", "secagg=none", *overrides, base=options(files, kind))
-    keys = [*options(files, kind), *overrides]
+    keys = [*options(files, kind), *overrides, "data.infer=private"]
     if kind != "scatter":
         keys.append(f"model.backbone={shutil.copytree(files / kind, tmp_path / 'installed')}")
     assert (run.workload.whole is not None) == (kind != "language")
@@ -153,7 +154,11 @@ def test_an_examples_features_depend_on_that_example_alone(files, kind):
 def test_features_are_computed_once_for_each_content_and_kept_private(files, cache, monkeypatch):
     from fedpriv.models import feature_cache as features
 
-    first = workload(files, "scatter")
+    def scattered(*overrides):
+        """A scale that was inferred would follow the split, and so the seed."""
+        return workload(files, "scatter", "data.mean=0.5", "data.std=0.25", *overrides)
+
+    first = scattered()
     (file,) = cache.iterdir()
     assert (cache.stat().st_mode | file.stat().st_mode) & 0o077 == 0
 
@@ -161,21 +166,21 @@ def test_features_are_computed_once_for_each_content_and_kept_private(files, cac
     monkeypatch.setattr(
         features._Extractor, "_compute", lambda self, x: rows.append(len(x)) or compute(self, x)
     )
-    again = workload(files, "scatter", "seed=1", "public.fraction=0.25")
+    again = scattered("seed=1", "public.fraction=0.25")
     assert max(rows) == 2 and np.array_equal(again.data.clients.x, first.data.clients.x)
     assert again.public.x.shape[1:] == first.data.clients.x.shape[1:]
 
     expected = np.array(first.data.clients.x)
     for damage in (lambda: file.write_bytes(file.read_bytes()[:200]), lambda: np.save(file, expected + 1)):
         damage()
-        assert np.array_equal(workload(files, "scatter").data.clients.x, expected)
-    workload(files, "scatter", "model.groups=3")
-    workload(files, "scatter", "data.mean=0", "data.std=1")
+        assert np.array_equal(scattered().data.clients.x, expected)
+    scattered("model.groups=3")
+    scattered("data.mean=0", "data.std=1")
     assert len(list(cache.iterdir())) == 3
 
     shutil.rmtree(cache)
     cache.touch()  # nothing can be written there
-    assert workload(files, "scatter").data.clients.fingerprint() == first.data.clients.fingerprint()
+    assert scattered().data.clients.fingerprint() == first.data.clients.fingerprint()
 
 
 def test_scattering_learns_textures_and_claims_no_pretraining(files, tmp_path):
