@@ -222,13 +222,13 @@ def test_no_length_reaches_a_shared_file_or_another_record(tmp_path):
             return super().forward(tokens)
 
     started, step = [], Run.step
-    clients = [TAGGED[:24], [*TAGGED[24:], (torch.ones(7919).long(), 1)]]
+    clients = [TAGGED[:24], [*TAGGED[24:], (torch.ones(1013).long(), 1)]]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Run, "step", lambda *given: (step(*given), started.append(1))[0])
         run(tmp_path, Watched(), clients, padding=0, privacy="local_dpsgd", rounds=3)
     assert set(widths) == {(1, False)}
     shared = [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_mode & 0o044]
-    assert shared and not any(re.search(rb"(?<![\w.])7,?919\b", path.read_bytes()) for path in shared)
+    assert shared and not any(re.search(rb"(?<![\w.])1,?013\b", path.read_bytes()) for path in shared)
 
 
 def noisy(seen, first):
@@ -382,3 +382,10 @@ def test_a_refusal_names_the_remedy(tmp_path, model, data, words):
         and "Attribute" not in str(refusal.value)
         and not (tmp_path / "run").exists()
     )
+
+
+def test_a_run_of_the_first_release_keeps_one_draw_from_the_callers_generator():
+    rows = Rows(5, lambda at: (torch.randn(4), 0))
+    found = gather([rows], None, rules=1).train.x
+    torch.manual_seed(0)
+    assert np.array_equal(found, np.stack([rows[at][0] for at in range(5)]))

@@ -81,6 +81,11 @@ def test_private_evaluation_estimates_that_accuracy(tmp_path, name):
     assert "perplexity" not in result.scores
 
 
+def test_soft_labels_count_as_the_likelier_class(tmp_path):
+    result = run(tmp_path, ending(nn.Sigmoid(), 1), X, 0.1 + 0.8 * Y, loss=nn.BCELoss())
+    assert result.scores["accuracy"] == pytest.approx(((result.model(X)[:, 0] > 0.5) == Y).float().mean())
+
+
 def test_a_masks_ignored_pixels_are_not_scored(tmp_path):
     masks = MASKS.clone()
     masks[:, 0] = 255

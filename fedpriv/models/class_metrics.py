@@ -17,7 +17,7 @@ def of_classification(logits: Tensor, targets: Tensor, classes: int) -> dict[str
         if targets.shape != logits.shape or not targets.sum(1).sub(1).abs().lt(1e-3).all():
             return {}
         targets = targets.argmax(1)
-    y, predicted = targets.reshape(-1).long().numpy(), logits.argmax(1).numpy()
+    y, predicted = targets.reshape(-1).round().long().numpy(), logits.argmax(1).numpy()
     found = recalls(predicted, y, classes)
     seen = [recall for recall in found if recall is not None]
     values = {"accuracy": float(np.mean(predicted == y)), "balanced_accuracy": float(np.mean(seen))}

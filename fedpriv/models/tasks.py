@@ -155,7 +155,7 @@ def class_accuracies(
         return []
     logits = class_logits(scored_outputs(predict(model, examples.x, device), task), task)
     return class_metrics.recalls(
-        logits.argmax(1).numpy(), examples.y.reshape(-1).astype(np.int64), task.outputs
+        logits.argmax(1).numpy(), examples.y.reshape(-1).round().astype(np.int64), task.outputs
     )
 
 

@@ -47,7 +47,7 @@ class ExampleStatistics:
             table[:] = torch.stack([scored - hits, hits, 1 - scored], dim=1)
         else:
             labels = targets.reshape(count, -1).cpu()
-            labels = labels[:, 0].long() if labels.shape[1] == 1 else labels.argmax(1)
+            labels = labels[:, 0].round().long() if labels.shape[1] == 1 else labels.argmax(1)
             self._classify(class_logits(outputs, self.task).cpu(), labels, found)
         reused = errors is not None and self.loss in (tasks.squared_error, tasks.next_token_loss)
         losses = errors if errors is not None and reused else self.loss(returned, targets)

@@ -53,7 +53,7 @@ def classes(workload: Workload, weights: Tensor) -> dict[str, Any] | None:
     return {
         "names": _class_names(task),
         "accuracy": tasks.class_accuracies(workload.model_with(weights), held_out, task, workload.device),
-        "examples": np.bincount(held_out.y.ravel().astype(np.int64), minlength=task.outputs).tolist(),
+        "examples": np.bincount(held_out.y.ravel().round().astype(np.int64), minlength=task.outputs).tolist(),
     }
 
 

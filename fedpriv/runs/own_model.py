@@ -151,8 +151,10 @@ def _outputs(model: nn.Module, x: Tensor, data: Gathered) -> Any:
         cause = (
             "its forward pass expects something else" if isinstance(error, AttributeError) else brief(error)
         )
+        last = form.count > 1 and form.label == -1 and not form.nested
+        hint = " If the label is not an example's last part, give its position, as with label=1." * last
         raise InputError(
-            f"The model fails on a batch of {shapes} ({cause}): make it take this data's inputs."
+            f"The model fails on a batch of {shapes} ({cause}): make it take this data's inputs.{hint}"
         ) from error
 
 

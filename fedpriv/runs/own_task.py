@@ -147,11 +147,13 @@ def _kind(seen: _Evidence) -> tuple[TaskKind, bool]:
     if seen.integers and len(seen.shape) == 2 and seen.classes_last:
         return "next_token", False
     if not seen.alike:
-        by_class = seen.single or seen.classes_first
+        by_class = seen.single or (seen.classes_first and seen.family == "none")
         if seen.integers or (by_class and seen.whole):
             return "classification", not seen.integers and seen.family != "none"
         if math.prod(seen.shape) == 1 and seen.labels == (2,) and seen.family == "other":
             _say("The model gives one number for two labels", "task='survival' if they are (event, time)")
+        if seen.classes_first and seen.whole:
+            _say("The labels look like masks", "task='segmentation' if they are")
         return "regression", by_class and seen.family != "none"
     if seen.family == "numbers":
         return "regression", False
@@ -267,6 +269,9 @@ def _with_classes(task: TaskSpec, data: Gathered, seen: _Evidence, ignored: int)
         values = values[values >= 0]
     # A loss on one logit, such as BCEWithLogitsLoss, takes its labels as floats.
     as_floats, classes = task.outputs == 1 and seen.family != "none", max(task.outputs, 2)
+    if as_floats and seen.family == "binary":  # it takes soft labels too
+        values = values[(values < 0) | (values > 1)]
+    as_floats |= task.kind == "segmentation" and seen.family == "other" and not seen.integers
     wrong = values[(values >= classes) | (values != values.round()) | (values < 0)]
     if len(wrong):
         raise InputError(
