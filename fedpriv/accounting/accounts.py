@@ -45,10 +45,14 @@ class Guarantee:
     def method(self) -> str:
         return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant} accountant"
 
-    def __str__(self) -> str:
+    @property
+    def terms(self) -> str:
         observer = self.against or ("the server" if self.observer == "server" else "everyone but the server")
-        text = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {unit_in_words(self)}"
-        return f"{text}, against {observer}{with_exceptions(len(self.not_covered))}"
+        return f"{unit_in_words(self)}, against {observer}"
+
+    def __str__(self) -> str:
+        text = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {self.terms}"
+        return text + with_exceptions(len(self.not_covered))
 
 
 def unit_in_words(guarantee: Guarantee) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
@@ -56,6 +57,7 @@ class StatisticsQuery(Query):
     def __init__(self, spec: Statistics, denominator: float, noise_std: float) -> None:
         self._spec, self._parts = spec, spec.parts
         self._denominator, self._noise_std = denominator, noise_std
+        self._read: Any = None
         self._answers: Answers | None = None
 
     @property
@@ -69,10 +71,25 @@ class StatisticsQuery(Query):
     def compute(
         self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
     ) -> Computed:
-        answers = self._answers
-        if answers is None or answers.records is not block.x:
-            answers = self._answers = Answers(self._spec.shape, self._spec.released, self._parts, block.x)
-        return Computed(SparseUpdates(answers.vectors(block.sizes, block.rows)))
+        if not len(block.rows):
+            from scipy import sparse
+
+            width = sum(part.size for part in self._parts)
+            return Computed(SparseUpdates(sparse.csr_array((len(block.sizes), width))))
+        if self._read is not block.x:
+            self._read, self._answers = block.x, None
+            with contextlib.suppress(Exception):
+                self._answers = self._answers_of(block.x)
+        if self._answers is not None:
+            return Computed(SparseUpdates(self._answers.vectors(block.sizes, block.rows)))
+        # Some cell cannot be read as the server asks. That must fail no unit but the one that holds it.
+        held, rows = np.unique(block.rows, return_inverse=True)
+        records: Any = block.x
+        own = self._answers_of(records.where(np.isin(np.arange(len(records)), held)))
+        return Computed(SparseUpdates(own.vectors(block.sizes, rows)))
+
+    def _answers_of(self, records: Any) -> Answers:
+        return Answers(self._spec.shape, self._spec.released, self._parts, records)
 
     def apply(self, state: ServerState, estimate: Tensor, number: int) -> tuple[ServerState, dict[str, Any]]:
         sums = estimate.cpu().double().numpy() * self._denominator

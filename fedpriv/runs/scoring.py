@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, Clients, FederatedData
@@ -36,6 +37,8 @@ class HeldOut:
     records: int | None
     """About how many, where they can be counted."""
     label_unit: tuple[float, float] = (0.0, 1.0)
+    settled: bool = False
+    """Whether some of the budget is spent already, so that too much noise is no reason to refuse."""
 
     @classmethod
     def of(cls, data: FederatedData) -> "HeldOut | None":
@@ -80,7 +83,7 @@ def with_evaluation(
         units = held.records if by_record else job.plans[-1].schedule.expected_cohort
         obstacle = (
             None
-            if units is None
+            if units is None or held.settled
             else usable(task, float(f"{units:.1g}") if by_record else units, _noise(job))
         )
         if obstacle is None:
@@ -102,6 +105,8 @@ def held_out_clients(data: FederatedData) -> Clients:
 def _obstacle(settings: Settings, own_metrics: bool) -> str | None:
     if settings.top.metrics or own_metrics:
         return "a metric of your own needs all the outputs at once"
+    if settings.user_budget and Capability.L2_SENSITIVITY not in settings.noise.provides:
+        return f"noise={settings.name('noise')} bounds the L1 norm, which would bias the scores"
     if settings.hidden_state.feature_norm is not None:
         return "last-iterate accounting covers training alone"
     return None

@@ -27,6 +27,7 @@ from fedpriv.runs.folder import Destination, RunFolder
 from fedpriv.runs.inference import Inference
 from fedpriv.runs.run import Run
 from fedpriv.runs.scoring import HeldOut
+from fedpriv.runs.sharing import scope_of
 from fedpriv.runs.workload import (
     Workload,
     load_workload,
@@ -99,11 +100,13 @@ class StagedRun(Run):
         self.has_model = inference.done and not inference.describes
         if not self.has_model:
             blank = stand_in(settings, self._raw.clients)
-            if inference.shape.get("public", inference.shape).get("task") == "survival":
-                # It cannot be scored privately, which must be known before anything is spent.
-                data = dataclasses.replace(
-                    blank.data, task=dataclasses.replace(blank.data.task, kind="survival")
+            kind = inference.shape.get("public", inference.shape).get("task")
+            if kind in ("survival", "regression", "reconstruction"):
+                # These need more units for a private score, or have none, which must be known before spending.
+                task = dataclasses.replace(
+                    blank.data.task, kind="survival" if kind == "survival" else "regression"
                 )
+                data = dataclasses.replace(blank.data, task=task)
                 blank = dataclasses.replace(blank, data=data)
             return settings, blank
         released, clients = inference.releases[-1], self._raw.clients.population
@@ -126,9 +129,15 @@ class StagedRun(Run):
         """With what it cost, for a later run that is given it."""
         found = statistics.schema_from(self.inference.shape, self.inference.releases[-1])
         with Ledger(self.folder.ledger) as ledger:
-            spent = ledger.guarantees_until(len(self.inference.steps))
-        most = max(spent, key=lambda guarantee: guarantee.epsilon)
-        cost = SchemaCost.model_validate({"epsilon": most.epsilon, "delta": most.delta, "unit": most.unit})
+            spent = scope_of(ledger).applied(ledger.guarantees_until(len(self.inference.steps)))
+        most = max(spent, key=lambda guarantee: (guarantee.epsilon, guarantee.observer == "server"))
+        cost = SchemaCost.model_validate(
+            {
+                **{key: getattr(most, key) for key in ("epsilon", "delta", "unit")},
+                "terms": f"{most.terms} ({most.method})",
+                "experiment": self.inference.asked["seed"] is not None,
+            }
+        )
         return found.model_copy(update={"cost": (cost,)})
 
     def _make_job(self, settings: Settings) -> Job:
@@ -157,7 +166,7 @@ class StagedRun(Run):
         if held is None or not self.has_model:
             return None if self.inference.describes else held
         unit = HeldOut.of(data)
-        return dataclasses.replace(held, label_unit=unit.label_unit if unit else held.label_unit)
+        return dataclasses.replace(held, label_unit=(unit or held).label_unit, settled=True)
 
     def _facts(self) -> DataFacts:
         return super()._facts() if self.has_model else self._raw.facts

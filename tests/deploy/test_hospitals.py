@@ -13,11 +13,14 @@ from fedpriv.config.compose import compose
 from fedpriv.core.errors import InputError, RunError
 from fedpriv.deploy.device import budget
 from fedpriv.deploy.device.admission import Installed
-from fedpriv.deploy.device.own_data import read_own
+from fedpriv.deploy.device.own_data import read_own, read_records
 from fedpriv.deploy.device.policy import Policy
 from fedpriv.deploy.device.session import Device
 from fedpriv.deploy.server import planning
+from fedpriv.federation.messages import Request
 from fedpriv.runs.workload import with_public_seed
+from fedpriv.runtimes.flower.declines import Declined
+from fedpriv.runtimes.flower.records import run_configuration
 from tests.deploy.composed import Composed, until
 from tests.deploy.devices import NAMES, Wires, costs
 from tests.deploy.test_fleet import play, sent
@@ -98,6 +101,73 @@ def test_a_device_declines_what_its_owner_has_not_agreed_to(tmp_path, own, reaso
 def test_a_query_that_cannot_be_answered_is_refused_with_the_remedy(tmp_path, settings, remedy):
     with pytest.raises(InputError, match=remedy):
         planned(tmp_path, *settings)
+
+
+def test_a_server_cannot_rename_the_column_that_groups_a_device_s_rows(tmp_path):
+    (tmp_path / "own.csv").write_text(
+        "visit,patient,ill\n" + "".join(f"v{at},p,{at % 2}\n" for at in range(20))
+    )
+    source = compose(["data=table", f"data.path={tmp_path}/own.csv", "data.unit=patient"])["data"]
+    records = read_records(source, {"names": ["patient", "other", "ill"], "label": "ill"})
+    assert len(records.y) == 20 and len(set(records.groups)) == 1
+    features = [{"column": "other", "type": "category", "categories": ["p"]}]
+    schema = {"format": 2, "source": "table", "names": ["patient", "other", "ill"]}
+    with pytest.raises(InputError, match="other"):
+        read_own(source, schema | {"features": features, "label": {"column": "ill", "classes": ["0", "1"]}})
+
+
+def answered(folder, configuration, rows, *own):
+    """The sums that a record-level device sends in the first round, with next to no noise."""
+    folder.mkdir()
+    (folder / "own.csv").write_text("\n".join(["patient,age,ward,ill", *rows]))
+    settings = compose(["data=table", f"data.path={folder}/own.csv", *own])
+    installed = Installed(settings, functools.partial(read_own, settings["data"]), "table")
+    session = Device(folder, Policy(None, unit="record", min_cohort=1), installed).step(
+        json.dumps(configuration)
+    )
+    plan = session.admitted.job.plans[0]
+    request = Request(1, plan.summation.vector_stage, np.arange(1), {}, {}, plan.mechanism.initial_state())
+    return session.handle(request).answer.total * plan.dpsgd.expected_batch
+
+
+@pytest.fixture
+def statistics(tmp_path):
+    run = planned(tmp_path, *WARDS_RUN, "privacy=local_dpsgd", "secagg=none", "data.categorical=[ward]")
+    configuration = json.loads(run_configuration(run.job, None))
+    configuration["settings"]["phases"][0] |= {"noise_multiplier": 0.01}
+    return configuration
+
+
+def test_a_question_that_fails_on_one_record_silences_no_other(tmp_path, statistics):
+    shape = statistics["inputs"]["statistics 1"]["shape"]
+    shape["variables"] = [each | {"buckets": 0} for each in shape["variables"] if each["name"] == "ward"]
+    rows = [f"p{at},40,a,{at % 2}" for at in range(50)]
+    without, held, unreadable = (
+        answered(tmp_path / str(number), statistics, given, "data.infer=private")
+        for number, given in enumerate([rows, [*rows, "q,40,oncology,1"], []])
+    )
+    assert without.max() > 40 and np.linalg.norm(held - without) < 1 and abs(unreadable).max() < 1
+
+
+def test_statistics_need_the_owner_s_consent_however_they_are_asked_for(tmp_path, statistics):
+    inputs = statistics.pop("inputs")
+    for phase in statistics["settings"]["phases"]:
+        phase["query"] |= inputs.get(phase["name"], {})
+    with pytest.raises(Declined, match="its owner must start it"):
+        answered(tmp_path / "device", statistics, [], "data.schema=own.json")
+
+
+def test_a_deployment_lists_what_its_schema_cost(tmp_path):
+    features, label = (
+        [{"column": "ward", "type": "category", "categories": ["a"]}],
+        {"column": "ill", "classes": ["0", "1"]},
+    )
+    cost = [{"epsilon": 8, "delta": 1e-5, "unit": "user"}]
+    schema = {"format": 2, "source": "table", "inferred": True, "cost": cost}
+    (tmp_path / "schema.json").write_text(json.dumps(schema | {"features": features, "label": label}))
+    run = planned(tmp_path, "data=table", f"data.schema={tmp_path}/schema.json", "privacy=local")
+    spent, inferred = run.job.statement(run.facts).scope.not_covered
+    assert "ε = 8" in spent and "without noise" in inferred
 
 
 def check_heart(folder):

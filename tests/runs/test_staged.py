@@ -215,10 +215,29 @@ def test_stats_describes_a_file_and_its_schema_carries_its_cost(tmp_path, file, 
     assert main(["stats", f"resume={folder}"]) == main(["report", str(folder)]) == 0
     assert "salary" in page and (folder / "report.html").read_text() == page
 
-    later = finish(staged(tmp_path / "later", *file, f"data.schema={folder / 'schema.json'}"))
-    (carried,) = later.summary["guarantees"][0]["not_covered"]
-    assert "ε = 2, δ = 1e-05 for each user" in carried
+    def carried(name):
+        later = finish(staged(tmp_path / name, *file, f"data.schema={folder / 'schema.json'}"))
+        (caveat,) = later.summary["guarantees"][0]["not_covered"]
+        return caveat
+
+    assert "seeded experiment" in carried("seeded")
+    schema = json.loads((folder / "schema.json").read_text())
+    schema["cost"][0]["experiment"] = False
+    (folder / "schema.json").write_text(json.dumps(schema))
+    assert "ε = 2, δ = 1e-05 for each user, against everyone but the server (add-remove" in carried("later")
     assert main(["stats", "data=synthetic", f"output={tmp_path / 'no'}"]) == 2
+
+
+def test_how_a_regression_is_scored_is_settled_before_its_statistics_are_paid_for(tmp_path):
+    data = staff(tmp_path / "staff.csv", 420)
+    keys = ("data.label=age", "data.task=regression", "data.test_fraction=0.1")
+    run = finish(staged(tmp_path / "run", *data, *keys))
+    assert (run.summary["status"], run.summary["scored"], len(run.job.phases)) == ("completed", "exact", 4)
+
+
+def test_laplace_noise_gives_no_private_scores(tmp_path, file):
+    with pytest.raises(InputError, match="L1 norm"):
+        staged(tmp_path, *file, "noise=laplace", "clip=fixed", "eval.scores=private")
 
 
 def test_tiers_go_by_user_id(tmp_path):

@@ -203,6 +203,9 @@ class SchemaCost(_SchemaEntry):
     epsilon: float = Field(ge=0, le=1e9)
     delta: float = Field(ge=0, lt=1)
     unit: Literal["user", "record"]
+    terms: str | None = Field(None, max_length=1000)
+    """The unit, the observer and the adjacency, in words."""
+    experiment: bool = False
 
 
 class Schema(_SchemaEntry):

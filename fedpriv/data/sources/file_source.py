@@ -1,7 +1,6 @@
 """The one pipeline for the user's own files: read records, make clients, infer a schema, and encode."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -16,10 +15,11 @@ from fedpriv.data import legacy
 from fedpriv.data.base import RULES, DataRequest, Examples, FederatedData, Partition
 from fedpriv.data.files import existing, train_and_test
 from fedpriv.data.placement import Units, place
+from fedpriv.data.preprocessing.declared import INFERRED_TABLE, cost_caveats
 from fedpriv.data.preprocessing.encode import encode, encode_locally
 from fedpriv.data.preprocessing.infer import InferenceOptions, Inferred, infer
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import Schema, SchemaCost, parse_schema, read_schema
+from fedpriv.data.preprocessing.schema import Schema, parse_schema, read_schema
 from fedpriv.data.preprocessing.task_check import check_task
 from fedpriv.data.record_identity import units_of
 from fedpriv.data.sources.prepared import PreparedRecords
@@ -32,10 +32,6 @@ FEW_USERS = 20
 _NO_USERS = (
     'The data names no users, so the protected "user" is an artificial client: the user-level ε does not '
     "cover a real person who has several examples."
-)
-_INFERRED_TABLE = (
-    "The table's schema (columns, ranges, scales, categories and classes) was inferred from private rows "
-    "without noise, and is outside the guarantee; a data.schema written from public knowledge avoids that."
 )
 
 
@@ -128,7 +124,7 @@ class FileSource(ABC):
     def encoded(self, prepared: PreparedRecords) -> FederatedData:
         """Without a schema of its own, it infers one exactly, from the records that train."""
         schema = self.own_schema()
-        caveats = [] if schema is None else [_earlier_cost(entry) for entry in schema.cost]
+        caveats = [] if schema is None else cost_caveats(schema)
         if schema is None:
             training = prepared.records.where(prepared.placement.trains_with >= 0)
             found = infer(training, np.ones(len(training), bool), prepared.test_set(None), prepared.options)
@@ -146,7 +142,7 @@ class FileSource(ABC):
             data.clients.examples > 0,
             f"No training record fits the schema. {needs}: correct the labels, data.task or data.schema.",
         )
-        return replace(data, caveats=(*data.caveats, *caveats, *[_INFERRED_TABLE] * schema.inferred))
+        return replace(data, caveats=(*data.caveats, *caveats, *[INFERRED_TABLE] * schema.inferred))
 
     def _with(self, attribute: str, value: object) -> Self:
         changed = copy.copy(self)
@@ -185,7 +181,7 @@ class FileSource(ABC):
             schema, test = found.schema, test or self._test_set(found.schema, train, rule)
             notes += found.notes
             caveats += _inference_caveats(found)
-        caveats += [_INFERRED_TABLE] * schema.inferred
+        caveats += [INFERRED_TABLE] * schema.inferred
         caveats += [legacy.BY_POSITION, *[legacy.COLUMN_WIDE_PARSING] * self.tabular]
         examples, test_notes = encode(train, schema, notes), list(test.notes if test else ())
         held_out = None if test is None else encode(test, schema, test_notes)
@@ -269,13 +265,6 @@ def _stated_tiers(records: Records, column: str | int | None) -> tuple[tuple[str
     spellings, codes = records.column(column)
     pairs = np.divmod(np.unique(records.owners * len(spellings) + codes), len(spellings))
     return tuple((records.user_ids[user], spellings[code]) for user, code in zip(*pairs, strict=True))
-
-
-def _earlier_cost(cost: SchemaCost) -> str:
-    return (
-        f"The schema comes from earlier private statistics, which spent ε = {math.ceil(cost.epsilon * 100) / 100:g}, "
-        f"δ = {cost.delta:g} for each {cost.unit}. For anyone who is in both, add that to this run's ε and δ."
-    )
 
 
 def _inference_caveats(found: Inferred) -> list[str]:

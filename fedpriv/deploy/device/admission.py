@@ -141,7 +141,8 @@ def _schema(
         or source.get("infer") == "private"
     ):
         return given["schema"]
-    _insist(bool(source["schema"]) and not job.inputs, "schema", "data.schema, data.infer")
+    raw = any(spec.reads_records for spec in job.specs)
+    _insist(bool(source["schema"]) and not raw, "schema", "data.schema, data.infer")
     return None
 
 
@@ -194,7 +195,8 @@ def _check_policy(settings: Settings, policy: Policy) -> None:
     _insist(
         steps <= MOST_STEPS and steps * settings.train.batch_size <= MOST_STEP_ROWS, "size", "train.steps"
     )
-    _insist((settings.top.client or 0) <= MOST_CLIENTS, "size", "client")
+    pools = [phase.get("population") or 0 for phase in settings.values.get("phases") or ()]
+    _insist(max([settings.top.client or 0, *pools]) <= MOST_CLIENTS, "size", "client")
     minimum = f"policy.min_cohort={policy.min_cohort}"
     if secagg.masked:
         _insist((settings.top.cohort or 0) >= policy.min_cohort, "cohort", minimum)

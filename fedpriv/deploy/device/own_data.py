@@ -11,6 +11,8 @@ from fedpriv.data.base import ClientBlock, Examples
 
 PREPARED = "prepared"
 """In place of a `data` source: a file of examples as a simulation prepared them, which the demo hands out."""
+_BY_NAME = ("unit", "user", "columns", "exclude")
+"""The owner's settings that refer to columns."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,9 @@ def read_own(source: dict[str, Any], schema: dict[str, Any] | None) -> Examples:
             return Examples(arrays["x"], arrays["y"], groups=arrays.get("groups"))
     from fedpriv.data import SOURCES
 
-    examples = SOURCES.build(source).read(schema)
-    require(
-        source.get("unit") is None or examples.groups is not None,
-        f"data.unit={source.get('unit')} does not group the rows of this data: name one of its columns, or remove it.",
-    )
-    return examples
+    if schema is not None and source.get("unit") is not None:
+        schema = _without_names(schema)
+    return _grouped(source, SOURCES.build(source).read(schema))
 
 
 def read_records(source: dict[str, Any], columns: dict[str, Any]) -> Examples:
@@ -59,6 +58,21 @@ def read_records(source: dict[str, Any], columns: dict[str, Any]) -> Examples:
 
     usual = compose([f"data={source['name']}"])["data"]
     given = {key: value for key, value in columns.items() if key in usual and source[key] == usual[key]}
+    if any(source.get(key) != usual.get(key) for key in _BY_NAME):
+        given = _without_names(given)
     reader: Any = SOURCES.build(source | given)
     records = reader.training_records(None, True).usable(user_keys)
-    return Examples(records, np.zeros(len(records), np.int64), groups=records.groups)
+    return _grouped(source, Examples(records, np.zeros(len(records), np.int64), groups=records.groups))
+
+
+def _without_names(given: dict[str, Any]) -> dict[str, Any]:
+    """A server that named the columns could make the owner's `unit` mean a row's id, and so split every group."""
+    return {key: value for key, value in given.items() if key != "names"}
+
+
+def _grouped(source: dict[str, Any], examples: Examples) -> Examples:
+    require(
+        source.get("unit") is None or examples.groups is not None,
+        f"data.unit={source.get('unit')} does not group the rows of this data: name one of its columns, or remove it.",
+    )
+    return examples

@@ -16,7 +16,7 @@ from fedpriv.core.task import TaskSpec
 from fedpriv.data import statistics
 from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
 from fedpriv.data.facts import DataFacts
-from fedpriv.data.preprocessing.declared import declared_task
+from fedpriv.data.preprocessing.declared import declared_caveats, declared_task
 from fedpriv.data.preprocessing.schema import Schema
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.deploy.blank import blank_example
@@ -108,10 +108,13 @@ def for_population(values: Mapping[str, Any], population: int) -> Settings:
 def server_workload(settings: Settings) -> Workload:
     """`data` names what the server itself holds: a public sample and test set, or just a schema."""
     source, settings = settings.values["data"], settings.changed({"local_hold_out": None})
+    caveats = tuple(declared_caveats(source))
     if source.get("path") or not source.get("schema") or source["name"] == "hub":
-        data = dataclasses.replace(load_data(settings.changed({"client": None})), caveats=(_SERVER_DATA,))
+        data = dataclasses.replace(
+            load_data(settings.changed({"client": None})), caveats=(_SERVER_DATA, *caveats)
+        )
         return load_workload(settings, dataclasses.replace(data, private_held_out=False, artificial=False))
-    return _blank_workload(settings, *declared_task(source))
+    return _blank_workload(settings, *declared_task(source), caveats)
 
 
 def deployed_run(settings: Settings, destination: Destination, names: Sequence[str]) -> Run:
@@ -163,10 +166,12 @@ def run_on_devices(
     return Run(settings, workload, _with_names(destination, names))
 
 
-def _blank_workload(settings: Settings, task: TaskSpec, schema: dict[str, Any]) -> Workload:
+def _blank_workload(
+    settings: Settings, task: TaskSpec, schema: dict[str, Any], caveats: tuple[str, ...] = ()
+) -> Workload:
     x, y = blank_example(task)
     blank = ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
-    return load_workload(settings, FederatedData(blank, None, task, schema=schema))
+    return load_workload(settings, FederatedData(blank, None, task, caveats=caveats, schema=schema))
 
 
 def _remote(settings: Settings, names: Sequence[str], typical: float | None) -> Remote:
