@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from fedpriv.accounting.events import Event, Gaussian, PoissonSampled, Repeated
-from fedpriv.algorithms.groups import Units
+from fedpriv.algorithms.groups import PrivacyUnits
 from fedpriv.algorithms.minibatches import Minibatches
 from fedpriv.algorithms.normals import standard_normals
 from fedpriv.core.randomness import SecretStream
@@ -99,7 +99,7 @@ def unit_count(clients: Clients) -> int:
     if not everyone or clients.block(np.arange(1)).groups is None:
         return clients.examples
     parts = np.split(np.arange(everyone), range(_CLIENTS_AT_ONCE, everyone, _CLIENTS_AT_ONCE))
-    return sum(len(Units.of(clients.block(part)).sizes) for part in parts)
+    return sum(len(PrivacyUnits.of(clients.block(part)).sizes) for part in parts)
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
@@ -172,7 +172,7 @@ def poisson_group_steps(
     A group is padded to the next power of two, and goes with the others of that depth. The form in which an
     engine computes it, and so its rounding, then follows from its own size.
     """
-    units = Units.of(block)
+    units = PrivacyUnits.of(block)
     firsts = np.searchsorted(units.owners, np.arange(len(streams) + 1)).tolist()
     generators = [stream.child("minibatches").generator() for stream in streams]
     drawn, steps = [], []
@@ -193,7 +193,7 @@ def poisson_group_steps(
 
 
 def _padded(
-    units: Units, sampled: np.ndarray, depth: int, generators: list[np.random.Generator]
+    units: PrivacyUnits, sampled: np.ndarray, depth: int, generators: list[np.random.Generator]
 ) -> tuple[np.ndarray, Minibatches]:
     clients, firsts, counts = np.unique(units.owners[sampled], return_index=True, return_counts=True)
     places = firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)

@@ -8,7 +8,7 @@ from fedpriv.data.base import ClientBlock
 
 
 @dataclass(frozen=True)
-class Units:
+class PrivacyUnits:
     """Ordered by client. Examples of different clients are never one unit, whatever their group."""
 
     owners: np.ndarray
@@ -19,7 +19,7 @@ class Units:
     """Unit u has the rows `rows[starts[u] : starts[u] + sizes[u]]` of the block's arrays."""
 
     @classmethod
-    def of(cls, block: ClientBlock) -> "Units":
+    def of(cls, block: ClientBlock) -> "PrivacyUnits":
         owners, count = np.repeat(np.arange(len(block.clients)), block.sizes), len(block.rows)
         if block.groups is None or not count:
             return cls(owners, np.arange(count), np.ones(count, np.int64), block.rows)

@@ -10,7 +10,7 @@ from fedpriv.accounting.accounts import Guarantee
 from fedpriv.audit import bounds, observers
 from fedpriv.audit.canaries import Canaries, CanaryTransport, WithExtras
 from fedpriv.audit.directions import Directions
-from fedpriv.audit.observers import Scores
+from fedpriv.audit.observers import CanaryScores
 from fedpriv.audit.options import AuditSettings
 from fedpriv.audit.runs import Subject
 from fedpriv.core.errors import InputError, require
@@ -134,7 +134,7 @@ def _draw(subject: Subject, plan: Plan, unit: str, count: int, holders: int) -> 
     )
 
 
-def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[Scores]]:
+def _observe(run: Run, canaries: Canaries, rate: float) -> dict[str, list[CanaryScores]]:
     plan, first = run.plan, run.weights.clone()
     secret_participations = canaries.unit == "user" and plan.secret_sample is not None
     models = observers.Rounds(canaries)
@@ -177,7 +177,7 @@ def _held_to(name: str, proven: Sequence[Guarantee]) -> Guarantee | None:
 
 
 def _findings(
-    canaries: Canaries, found: Sequence[Scores], proven: Guarantee | None, significance: float
+    canaries: Canaries, found: Sequence[CanaryScores], proven: Guarantee | None, significance: float
 ) -> dict[str, Any]:
     delta = proven.delta if proven else ESTIMATE_DELTA
     tests = [
@@ -200,7 +200,7 @@ def _findings(
     }
 
 
-def _guesses(canaries: Canaries, scores: Scores) -> Iterator[tuple[int, int]]:
+def _guesses(canaries: Canaries, scores: CanaryScores) -> Iterator[tuple[int, int]]:
     """How many, and how many are correct: "included" for the highest scores, then "not" for the lowest too."""
     # Ties fall in the canaries' order, which the coins do not depend on.
     ranked = canaries.included[scores.canaries[np.argsort(scores.values, kind="stable")]]
@@ -211,7 +211,7 @@ def _guesses(canaries: Canaries, scores: Scores) -> Iterator[tuple[int, int]]:
         yield 2 * each, highest + lowest
 
 
-def _shift(canaries: Canaries, scores: Scores) -> float:
+def _shift(canaries: Canaries, scores: CanaryScores) -> float:
     """Between the included and the others, in standard deviations.
 
     Both get one variance: fitting two overstates ε badly unless there are thousands of canaries.

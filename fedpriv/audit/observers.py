@@ -23,7 +23,7 @@ _STRONGEST_TURN = 4.0  # standard deviations; a sharper likelihood would rest on
 
 
 @dataclass(frozen=True)
-class Scores:
+class CanaryScores:
     canaries: np.ndarray
     """Those that this statistic says something about."""
     values: np.ndarray
@@ -31,10 +31,10 @@ class Scores:
     """Whether a canary that contributes nothing scores 0 on average."""
 
 
-def final_model(canaries: Canaries, change: np.ndarray) -> list[Scores]:
+def final_model(canaries: Canaries, change: np.ndarray) -> list[CanaryScores]:
     """Each direction's share in the whole change of the model (Andrew et al. 2023)."""
     steady = np.flatnonzero(~canaries.alternating)
-    return [Scores(steady, canaries.directions.project(change)[steady])]
+    return [CanaryScores(steady, canaries.directions.project(change)[steady])]
 
 
 def released_update(plan: Plan, before: ServerState, after: ServerState) -> np.ndarray:
@@ -60,7 +60,7 @@ class Rounds:
     def add_sum(self, update: np.ndarray, signs: np.ndarray) -> None:
         self.add(_standardised(self._canaries.directions.project(update)), signs)
 
-    def known_participations(self) -> list[Scores]:
+    def known_participations(self) -> list[CanaryScores]:
         """The signed sum over a canary's turns; then the same with whatever those turns share taken out."""
         seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
         balanced = signs - np.abs(signs) * signs.sum(0) / np.abs(signs).sum(0).clip(min=1)
@@ -68,10 +68,10 @@ class Rounds:
         for weights in (signs, balanced):
             lengths = np.linalg.norm(weights, axis=0)
             some = np.flatnonzero(lengths > 1e-3)
-            found.append(Scores(some, (weights * seen).sum(0)[some] / lengths[some]))
+            found.append(CanaryScores(some, (weights * seen).sum(0)[some] / lengths[some]))
         return found
 
-    def secret_participations(self, rate: float, noise_std: float) -> list[Scores]:
+    def secret_participations(self, rate: float, noise_std: float) -> list[CanaryScores]:
         """The log-likelihood ratio of turns taken at this rate; then the same without what all rounds share."""
         seen, signs = np.array(self._seen), np.array(self._signs, np.float32)
         shift, everyone = 1 / max(noise_std, 1 / _STRONGEST_TURN), np.arange(len(self._canaries))
@@ -83,7 +83,7 @@ class Rounds:
         found = []
         for view in (seen, _standardised(seen - np.median(seen, axis=0))):
             against = evidence(-signs * view) if self._canaries.replaced else 0.0
-            found.append(Scores(everyone, evidence(signs * view) - against, centred=False))
+            found.append(CanaryScores(everyone, evidence(signs * view) - against, centred=False))
         return found
 
 

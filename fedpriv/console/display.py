@@ -20,7 +20,7 @@ from fedpriv.runs.folder import DIAGNOSTICS_PAGE
 from fedpriv.runs.run import Run
 from fedpriv.runs.sharing import scope_of
 
-Rows = list[tuple[str, Sequence[str]]]
+LabelledLines = list[tuple[str, Sequence[str]]]
 
 _LOW_BUDGET = 0.9
 _ENDINGS = {
@@ -117,11 +117,11 @@ class Display:
             self._line(f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  {text}")
         self._warn_of_budget()
 
-    def _forecast(self, label: str, words: Statement) -> Rows:
+    def _forecast(self, label: str, words: Statement) -> LabelledLines:
         most = words.scope.applied(self._run.job.forecast())
         return [(label, [f"{g} ({g.method})" for g in most]), ("Except", words.scope.not_covered)]
 
-    def _news(self) -> Rows:
+    def _news(self) -> LabelledLines:
         """What has not been said yet of the data and the model. There is no model until the schema is known."""
         run, model = self._run, []
         if run.has_model:
@@ -197,7 +197,7 @@ class Display:
         sys.stdout.flush()
 
 
-def privacy_rows(summary: Mapping[str, Any]) -> Rows:
+def privacy_rows(summary: Mapping[str, Any]) -> LabelledLines:
     guarantees = [Guarantee(**entry) for entry in summary["guarantees"]]
     return [("Privacy", [*map(str, guarantees)] or ["none"]), ("Except", _exceptions(summary))]
 

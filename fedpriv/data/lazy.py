@@ -11,7 +11,7 @@ NOMINAL_SHAPE = (256,)
 """What an example of varying shape counts as when batches are sized, so that nobody's length decides that."""
 
 
-class Reader(Protocol):
+class RowReader(Protocol):
     @property
     def random(self) -> bool:
         """Whether an example differs from one reading to the next."""
@@ -24,7 +24,7 @@ class Reader(Protocol):
 class LazyRows:
     """Indexing by several rows reads nothing, and `numpy.asarray` reads them as one batch."""
 
-    reader: Reader
+    reader: RowReader
     rows: np.ndarray
     dtype: np.dtype
     example_shape: tuple[int, ...] | None

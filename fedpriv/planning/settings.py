@@ -79,7 +79,7 @@ class HiddenState:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvaluationSettings:
     every: Count
     split: Literal["test", "validation"]
     validation_fraction: Fraction
@@ -107,7 +107,7 @@ class Settings:
         self.train = parse(LocalTraining, values.get("train"), "train")
         self.server = OPTIMISERS.build(values.get("server"))
         self.faults = parse(Faults, values.get("faults"), "faults")
-        self.eval = parse(Evaluation, values.get("eval"), "eval")
+        self.eval = parse(EvaluationSettings, values.get("eval"), "eval")
 
     @cached_property
     def data(self) -> Source:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedpriv.accounting.events import PoissonSampled, Repeated
 from fedpriv.algorithms.dpsgd import DpSgd
-from fedpriv.algorithms.groups import Units
+from fedpriv.algorithms.groups import PrivacyUnits
 from fedpriv.core.vectors import Arrays, DenseUpdates, Layout
 from fedpriv.data.base import ClientBlock
 from fedpriv.federation.query import Computed, Query, ServerState
@@ -55,7 +55,7 @@ class PerRecord(Query):
         self, broadcast: Arrays, block: ClientBlock, client_state: Mapping[int, Arrays], streams: Streams
     ) -> Computed:
         dpsgd, dimension = self.dpsgd, self.layout.dimension
-        units, sums = Units.of(block), torch.zeros(len(block.clients), dimension, dtype=torch.float64)
+        units, sums = PrivacyUnits.of(block), torch.zeros(len(block.clients), dimension, dtype=torch.float64)
         pending = list(reversed(self.query.blocks(units.sizes))) if len(units.sizes) else []
         while pending:
             owners = units.owners[some := pending.pop()]

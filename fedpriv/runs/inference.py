@@ -11,11 +11,11 @@ from fedpriv.accounting.events import Gaussian
 from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import InputError
 from fedpriv.data import statistics
+from fedpriv.data.statistics.questions import Json
 from fedpriv.planning.job import MOST_ASKED
 from fedpriv.planning.planner import sized
 from fedpriv.planning.settings import Settings
 
-Json = dict[str, Any]
 QUERY = "statistics"
 
 

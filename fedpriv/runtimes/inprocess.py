@@ -13,7 +13,7 @@ from fedpriv.federation.messages import Reply, Request
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher, drive
 
-Workers = Annotated[int, Interval(ge=1, le=4096)]
+WorkerCount = Annotated[int, Interval(ge=1, le=4096)]
 
 _FEW_WEIGHTS = 10_000
 """Below this, more threads gain little, and on a busy machine their waiting for each other costs tenfold."""
@@ -46,7 +46,7 @@ def torch_threads(count: int | None) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class InProcess:
-    workers: Workers | None = None
+    workers: WorkerCount | None = None
 
     def execute(self, run: Run, watcher: Watcher) -> None:
         small = run.plan.layout.dimension < _FEW_WEIGHTS

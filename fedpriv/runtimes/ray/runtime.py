@@ -13,7 +13,7 @@ from fedpriv.federation.client import ClientJob, ClientStep
 from fedpriv.federation.messages import Reply, Request
 from fedpriv.runs.run import Run
 from fedpriv.runtimes.base import Watcher, drive
-from fedpriv.runtimes.inprocess import Workers, torch_threads
+from fedpriv.runtimes.inprocess import WorkerCount, torch_threads
 from fedpriv.runtimes.ray.session import INLINE_BYTES, ray_session, require_ray
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class RayTransport:
 
 @dataclass(frozen=True)
 class RayRuntime:
-    workers: Workers | None = None
+    workers: WorkerCount | None = None
     address: str | None = None
 
     def __post_init__(self) -> None:
