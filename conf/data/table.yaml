@@ -23,3 +23,4 @@ separator: null  # comma, semicolon, tab, pipe, space or one character; null fin
 decimal: null  # point or comma; what 1.234 means; null takes the schema's
 date_order: null  # day_first or month_first; what 01/02/2024 means; null takes the schema's
 charset: null  # such as cp1250; null reads UTF-8 and UTF-16, and otherwise guesses and says so
+quotes: true  # false reads every quotation mark in a table as text

@@ -6,7 +6,7 @@ test_fraction: 0.2  # held out for scoring when there is no test set
 hold_out: users  # whole users, or rows: that share of every user's examples
 schema: null  # a public schema.json; null infers one
 infer: auto  # private: from noisy statistics, within the budget; exact: outside it; auto: private given enough users
-format: auto  # table, jsonl, script (NAME: speech), lines (a text a line) or document (a text a file)
+format: auto  # table, jsonl, script (NAME: speech), chat (NAME: on any line), lines (a text a line) or document (a text a file)
 text: text  # the column or field of texts; in a table, a position from 1 also works
 label: null  # the column of labels, or a list of them; without any, the task is next_token
 user: null  # the column of user ids
@@ -14,6 +14,7 @@ unit: null  # under DP-SGD, the column whose texts are protected together; null 
 names: []  # the columns of a table with no header
 separator: null  # of a table; null finds it
 charset: null  # such as cp932; null reads UTF-8, UTF-16 and Windows-1252, and guesses other scripts in a table
+quotes: true  # false reads every quotation mark in a table as text
 pattern: "*"  # the files to read in a folder
 folders: users  # what each file or folder in data.path stands for: users, classes or none
 drop_users: []  # user ids to leave out

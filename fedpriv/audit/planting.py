@@ -77,6 +77,7 @@ class _TablePlanter:
                 expected=roles.needed,
                 separator=source.separator,
                 charset=source.charset,
+                quotes=source.quotes,
                 sheet=None if source.sheet is None else str(source.sheet),
             )
 
@@ -103,6 +104,7 @@ class _TablePlanter:
             "data.header": True,
             "data.separator": separator,
             "data.charset": None,
+            "data.quotes": True,
             "data.sheet": None,
         }
         for key, tables, planted in (("path", self._tables, marks), ("test_path", self._tests, {})):

@@ -5,8 +5,10 @@ import gzip
 import importlib
 import zlib
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fedpriv.core.errors import InputError, require
 from fedpriv.data.databases import refuse_database
@@ -18,7 +20,18 @@ _GZIP_MAGIC = b"\x1f\x8b"
 CHARSETS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _TERMINAL_CODES = bytes.maketrans(b"\x1a\x1b", b"  ")
 """The end-of-file mark and colour codes, which chardet counts as signs of a binary file."""
+MIXED = "utf-8 and cp1252"
+"""UTF-8 but for a few bytes, as when one row was pasted in. Those alone are read as Windows-1252."""
+_STRAY_BYTES = 0.2
+"""Their largest share of what is not ASCII."""
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(MIXED, _as_cp1252)
 
 
 def optional_library(module: str, extra: str) -> ModuleType:
@@ -106,29 +119,66 @@ def check_charset(charset: str | None) -> None:
         raise InputError(f"data.charset={charset} is not known: try cp1252 or utf-16.") from None
 
 
-def decode(data: bytes, among: Collection[str] = CHARSETS, charset: str | None = None) -> tuple[str, str]:
-    """The text and its character set, or `UnicodeError`. Only a byte-order mark overrides `charset`."""
+@dataclass(frozen=True)
+class Decoded:
+    text: str
+    charset: str
+    guessed: bool
+    """Whether it was chosen from all the content, and is not UTF-8."""
+
+    def notes(self, name: str) -> list[str]:
+        note = f"Check {name}: it is not UTF-8, and was read as {self.charset}. Set data.charset if that is wrong."
+        return [note] * (self.charset == MIXED or (self.guessed and not self.charset.startswith("utf")))
+
+    def caveats(self, remedy: str = "set data.charset, or save it as UTF-8") -> tuple[str, ...]:
+        return (guess_caveat("A file's character set", remedy),) * self.guessed
+
+
+def guess_caveat(what: str, remedy: str) -> str:
+    """It names no file, since a file's name may be a user's id."""
+    return (
+        f"{what} was guessed from the private content, so one user's records can change how the others' are "
+        f"read, outside the guarantee: {remedy}."
+    )
+
+
+def decode(
+    data: bytes, among: Collection[str] = CHARSETS, charset: str | None = None, mixed: bool = False
+) -> Decoded:
+    """Or `UnicodeError`. Only a byte-order mark overrides `charset`. With `mixed`, it may be `MIXED`."""
     import chardet
 
     printable = data.translate(_TERMINAL_CODES)
     found = chardet.detect(printable, max_bytes=len(data) + 1, include_encodings=among)["encoding"]
-    if not (charset := found if found in ("UTF-8-SIG", "UTF-16", "UTF-32") else charset or found):
+    stated = found if found in ("UTF-8-SIG", "UTF-16", "UTF-32") else charset
+    guessed = not stated and found not in ("ascii", "utf-8")
+    if guessed and mixed and _nearly_utf8(data):
+        return Decoded(data.decode("utf-8", MIXED), MIXED, False)
+    if not (charset := stated or found):
         raise UnicodeError
-    return data.decode(charset).removeprefix("\ufeff"), codecs.lookup(charset).name
+    return Decoded(data.decode(charset).removeprefix("\ufeff"), codecs.lookup(charset).name, guessed)
+
+
+def _nearly_utf8(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    return text.count("\ufffd") < _STRAY_BYTES * (len(text) - len(text.encode("ascii", "ignore")))
 
 
 def read_text(file: Path, most_bytes: int, charset: str | None = None) -> str:
+    return read_decoded(file, most_bytes, charset).text
+
+
+def read_decoded(file: Path, most_bytes: int, charset: str | None = None, mixed: bool = False) -> Decoded:
     """A text file, gzipped or not, with its lines ending in `\\n`."""
     too_large = f"{file} is past the limit of {most_bytes // MIB:,} MiB, unpacked: use a part of it."
     not_text = f"{file} is not text in a known encoding: save it as UTF-8, or leave it out."
     try:
-        text = decode(
-            read_bytes(file, lambda _, size: require(size <= most_bytes, too_large)), charset=charset
-        )[0]
+        data = read_bytes(file, lambda _, size: require(size <= most_bytes, too_large))
+        found = decode(data, CHARSETS, charset, mixed)
     except UnicodeError:
         raise InputError(not_text) from None
-    require("\0" not in text, not_text)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    require("\0" not in found.text, not_text)
+    return replace(found, text=found.text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def check_size(size: int) -> None:

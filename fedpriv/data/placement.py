@@ -157,7 +157,8 @@ def place(units: Units, request: DataRequest, test_fraction: float, hold_out: Ho
         numbers[users] = np.arange(len(users))
         trains_with = np.where(trains, numbers[owners], -1)
     else:
-        population, origin = _artificial_population(count, kept_share, request), made_by(request.partition)
+        population = _artificial_population(units.records, kept_share, request)
+        origin = made_by(request.partition)
         trains_with = np.full(count, -1)
         trains_with[trains] = _partitioned(units.records.where(trains), population, request, caveats)
     identities = keyed(np.arange(population), request.stream.child("identity", "number"))
@@ -250,13 +251,15 @@ def _chosen_users(
     return np.sort(candidates[np.argsort(keyed(people[candidates], request.stream.child("users")))[:wanted]])
 
 
-def _artificial_population(records: int, kept_share: float, request: DataRequest) -> int:
-    """By default a power of two for a small file, so that it does not follow the exact number of records."""
+def _artificial_population(records: Pool, kept_share: float, request: DataRequest) -> int:
+    """By default a power of two for a small file, so that it does not follow the exact number of units."""
+    count = len(np.unique(records.identities))
+    what = "examples" if count == len(records.identities) else "groups of examples"
     if request.population is None:
-        return min(DEFAULT_POPULATION, 1 << int(math.log2(max(1, records * kept_share))))
+        return min(DEFAULT_POPULATION, 1 << int(math.log2(max(1, count * kept_share))))
     require(
-        request.population <= records,
-        f"client={request.population} is more than the {records:,} examples: "
+        request.population <= count,
+        f"client={request.population} is more than the {count:,} {what}: "
         "lower it, or use data=synthetic, which makes data for any number of clients.",
     )
     return request.population

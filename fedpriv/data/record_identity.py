@@ -31,7 +31,7 @@ def contents(records: Records) -> tuple[np.ndarray, np.ndarray]:
     else:
         content, exact = _table_contents(records)
     if records.groups is not None:
-        content = combined(content, records.groups)
+        content, exact = combined(content, records.groups), combined(exact, records.groups)
     owners, ids = records.owners, records.user_ids
     return within_users(content, owners, ids), within_users(exact, owners, ids)
 

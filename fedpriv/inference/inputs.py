@@ -22,14 +22,14 @@ from fedpriv.inference.stored import StoredRun
 from fedpriv.runs.folder import SCHEMA
 
 _KEPT = {
-    "text": ("format", "text", "label", "user", "names", "separator", "charset"),
+    "text": ("format", "text", "label", "user", "names", "separator", "charset", "quotes"),
     "npz": ("features",),
     "hub": ("features",),
 }
 """The run's settings that say how to read a file of the kind that it trained on."""
 _READING = {
-    "table": ("names", "header", "sheet", "separator", "decimal", "date_order", "charset"),
-    "text": ("format", "text", "names", "separator", "charset", "pattern", "folders"),
+    "table": ("names", "header", "sheet", "separator", "decimal", "date_order", "charset", "quotes"),
+    "text": ("format", "text", "names", "separator", "charset", "quotes", "pattern", "folders"),
     "npz": ("features",),
     "hub": ("features", "split"),
 }

@@ -45,6 +45,8 @@ class Records:
     """Further columns that are no inputs, by `column_key`."""
     task: TaskKind | None = None
     """The task, where the file's format declares it."""
+    caveats: tuple[str, ...] = ()
+    """What was guessed from all the records together, and so is outside the guarantee."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -135,14 +137,18 @@ class Records:
         note = f"Dropped {np.count_nonzero(dropped):,} of {counted(len(self), 'record')} with {why}"
         return self.where(~dropped).noting(f"{note}{self._such_as(field, dropped)}.")
 
+    def wanted(self, rule: UserRule) -> Self:
+        """Without the records of unwanted users."""
+        if not (self.unwanted_users and self.has("user")):
+            return self
+        spellings, codes = self.spelt("user")
+        unwanted = set(rule(list(self.unwanted_users))) - {""}
+        dropped = np.array([key in unwanted for key in rule(spellings)], bool)[codes]
+        return self.dropping(dropped, "a user id that the settings leave out", "user")
+
     def usable(self, rule: UserRule) -> Self:
         """Without the records of unwanted users, and those that lack a text or a label, or hold NaN."""
-        kept = self
-        if self.unwanted_users and self.has("user"):
-            spellings, codes = self.spelt("user")
-            unwanted = set(rule(list(self.unwanted_users))) - {""}
-            dropped = np.array([key in unwanted for key in rule(spellings)], bool)[codes]
-            kept = self.dropping(dropped, "a user id that the settings leave out", "user")
+        kept = self.wanted(rule)
         remaining = np.ones(len(kept), bool)
         for why, faulty in kept.faults().items():
             kept = kept.dropping(faulty[remaining], why, "label")

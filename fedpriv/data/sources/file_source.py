@@ -33,6 +33,10 @@ _NO_USERS = (
     'The data names no users, so the protected "user" is an artificial client: the user-level ε does not '
     "cover a real person who has several examples."
 )
+_BUNDLED_TEST_SET = (
+    "The test set that came with the data names users, and is scored without noise, so the scores can reveal "
+    "their test records: give it as data.test_path to declare it public, or remove it to hold out a private share."
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,8 @@ class FileSource(ABC):
         """Read the records and place them. Nothing is inferred from them."""
         request, schema = replace(request, partition=self.partition(request.partition)), self.own_schema()
         records = self.with_tier_column(request.tier_column).training_records(schema, True)
-        records = _not_empty(records.usable(user_keys).with_users(user_keys), "data")
+        numbered = records.wanted(user_keys).with_users(user_keys)  # A user with no usable record counts too.
+        records = _not_empty(numbered.usable(user_keys), "data")
         notes, options = list(records.notes), replace(self.options(), tokenizer=request.tokenizer)
         if schema is None:
             if options.task == "auto" and records.task:
@@ -106,14 +111,18 @@ class FileSource(ABC):
         test = self._test_set(schema, records, user_keys)
         share = 0 if self.test_path or test is not None else self.test_fraction
         hold_out = self._hold_out(len(records.user_ids), notes)
+        placed = place(self._units(records, schema), request, share, hold_out)
+        caveats = [*records.caveats, *placed.caveats]
+        if test is not None and test.has("user") and not (placed.held_out_units or self._declares_test_set()):
+            caveats.append(_BUNDLED_TEST_SET)
         return PreparedRecords(
             records,
-            place(self._units(records, schema), request, share, hold_out),
+            replace(placed, caveats=tuple(dict.fromkeys(caveats))),
             options,
             tuple(notes),
             partial(self._same_or_new_test_set, test, schema, records),
             self.describe,
-            _stated_tiers(records, request.tier_column),
+            _stated_tiers(numbered, request.tier_column),
         )
 
     def load(self, request: DataRequest) -> FederatedData:
@@ -148,6 +157,11 @@ class FileSource(ABC):
         changed = copy.copy(self)
         object.__setattr__(changed, attribute, value)
         return changed
+
+    def _declares_test_set(self) -> bool:
+        """By `data.test_path`, or by a `data.test_split` other than the source's default."""
+        default = getattr(type(self), "test_split", None)
+        return bool(self.test_path) or getattr(self, "test_split", None) != default
 
     def _units(self, records: Records, schema: Schema | None) -> Units:
         """A partition may go by the task and the classes only as far as they are public."""

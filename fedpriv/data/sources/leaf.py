@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpriv.core.bounds import Positive
 from fedpriv.core.errors import InputError, require
-from fedpriv.data.files import MIB, check_size, files_under, plain_name, read_text
+from fedpriv.data.files import MIB, check_size, files_under, guess_caveat, plain_name, read_decoded
 from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
 from fedpriv.data.preprocessing.records import Records, objects, reshaped
 from fedpriv.data.preprocessing.schema import Schema
@@ -19,6 +19,7 @@ from fedpriv.data.sources.file_source import FileSource
 MOST_FILE_BYTES = 1024 * MIB
 _FEMNIST_SHAPE = (1, 28, 28)
 _SENT140_SIDES = ("training", "test")
+_GUESSED_TASK = guess_caveat("Whether the texts are windows with a next character", "set data.task")
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,11 @@ class Leaf(FileSource):
         texts: list[str] = []
         labels: list[Any] = []
         users: list[str] = []
-        size = 0
+        size, caveats = 0, tuple[str, ...]()
         for file in files:
-            for user, x, y in _users(file, labelled):
+            content = read_decoded(file, MOST_FILE_BYTES, mixed=self.rules > 1)
+            caveats += content.caveats("save it as UTF-8")
+            for user, x, y in _users(content.text, file, labelled):
                 if (found := _texts(x, file, self.rules)) is None:
                     arrays.append(_numbers(x, file))
                     size += arrays[-1].nbytes
@@ -63,19 +66,21 @@ class Leaf(FileSource):
         if not labelled:
             return Records(inputs)
         task = self.task if schema is None else schema.task
-        if texts and task in ("auto", "next_token") and _are_next_characters(texts, labels):
+        caveats += (_GUESSED_TASK,) * (bool(texts) and task == "auto")
+        stated = task == "next_token" and self.rules > 1
+        if texts and (stated or (task in ("auto", "next_token") and _are_next_characters(texts, labels))):
             passages, speakers = _passages(texts, labels, users)
-            return Records(passages, None, objects(speakers), notes)
-        return Records(inputs, _labels(labels, path), objects(users), notes)
+            return Records(passages, None, objects(speakers), notes, caveats=caveats)
+        return Records(inputs, _labels(labels, path), objects(users), notes, caveats=caveats)
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
         return reshaped(x, _FEMNIST_SHAPE if self.shape is None and x.shape[1:] == (784,) else self.shape)
 
 
-def _users(file: Path, labelled: bool) -> Iterator[tuple[str, list[Any], list[Any]]]:
+def _users(text: str, file: Path, labelled: bool) -> Iterator[tuple[str, list[Any], list[Any]]]:
     """Each user's inputs and labels, found by name: `user_data` need not be in the order of `users`."""
     try:
-        content = json.loads(read_text(file, MOST_FILE_BYTES))
+        content = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not JSON ({error}): replace it with a whole LEAF file.") from None
     require(
@@ -128,19 +133,26 @@ def _labels(labels: list[Any], path: Path) -> np.ndarray:
 
 def _are_next_characters(texts: list[str], labels: list[Any]) -> bool:
     """Shakespeare's form: windows of one length, each labelled with the character that follows."""
-    return len(set(map(len, texts))) == 1 and all(
-        isinstance(label, str) and len(label) == 1 for label in labels
-    )
+    return len(set(map(len, texts))) == 1 and all(map(_is_character, labels))
 
 
-def _passages(windows: list[str], following: list[str], users: list[str]) -> tuple[list[str], list[str]]:
-    """Join windows that slide by one character back into the passages they were cut from."""
+def _is_character(label: Any) -> bool:
+    return isinstance(label, str) and len(label) == 1
+
+
+def _passages(windows: list[str], following: list[Any], users: list[str]) -> tuple[list[str], list[str]]:
+    """Join windows that slide by one character back into the passages they were cut from.
+
+    A label that is no single character is left out, and ends its passage.
+    """
     passages: list[list[str]] = []
     speakers, expected = [], None
     for window, character, user in zip(windows, following, users, strict=True):
         if (user, window) != expected:
             passages.append([window])
             speakers.append(user)
-        passages[-1].append(character)
-        expected = (user, window[1:] + character)
+        expected = None
+        if _is_character(character):
+            passages[-1].append(character)
+            expected = (user, window[1:] + character)
     return ["".join(pieces) for pieces in passages], speakers

@@ -63,7 +63,7 @@ class PreparedRecords:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        """Of the placement. `with_schema` repeats them."""
+        """Of the reading and the placement. `with_schema` repeats them."""
         return self.placement.caveats
 
     @property

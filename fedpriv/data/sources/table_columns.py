@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fedpriv.core.errors import one_of, require
 from fedpriv.data.base import RULES
-from fedpriv.data.files import check_charset
+from fedpriv.data.files import check_charset, guess_caveat
 from fedpriv.data.preprocessing.identifiers import named_like_identifier
 from fedpriv.data.preprocessing.schema import Category, DateOrder, DecimalMark, Measure, Schema, TableEncoding
 from fedpriv.data.preprocessing.table_records import ColumnRoles, TableRecords, prepare, roles_in
@@ -20,6 +20,7 @@ from fedpriv.data.tabular.words import column_key, listed
 ColumnChoice = str | int | list[str | int] | None
 """One column or several, each by its name or its position from 1."""
 MissingMarks = str | int | float | list[str | int | float]
+_GUESSED_COLUMNS = guess_caveat("Which columns the table has", "name the features in data.columns")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class TableSettings:
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
     charset: str | None = None
+    quotes: bool = True
 
     def __post_init__(self) -> None:
         require(
@@ -101,6 +103,8 @@ def read_files(
             sheet=None if table.sheet is None else str(table.sheet),
             by_row=rules > 1 and labelled,
             semicolons=rules > 1 and not (schema and _spells_semicolons(schema)),
+            quotes=table.quotes,
+            rules=rules,
         )
         if not parts and schema is None:
             roles = _from_settings(table, cells, len(files), extra)
@@ -108,6 +112,8 @@ def read_files(
             roles = _with_settings(roles_in(schema, labelled=labelled), table, schema, cells, users, extra)
             if optional in cells.columns:
                 roles = replace(roles, user=optional)
+        if schema is None and not table.columns and _columns_in_doubt(cells, roles):
+            cells = replace(cells, caveats=(*cells.caveats, _GUESSED_COLUMNS))
         cells = prepare(cells, roles, warn=schema is None)
         if settled:
             cells = settle(cells, roles.measured, given, usual)[0]
@@ -119,11 +125,23 @@ def read_files(
     return TableRecords(
         cells,
         notes=cells.notes,
+        caveats=cells.caveats,
         classes=tuple(name for label in labels for name in label.classes or ()),
         unwanted_users=unwanted,
         roles=roles,
         given=given,
         settled=settled,
+    )
+
+
+def _columns_in_doubt(cells: Cells, roles: ColumnRoles) -> bool:
+    """Whether the first file lacks a column, or a feature with no name is one only for being full enough."""
+    names = list(cells.columns)
+    unnamed = [name for place, name in enumerate(names, 1) if name == f"column_{place}"]
+    margins = unnamed[-1:] if unnamed == names else unnamed
+    return not {*roles.needed, *roles.ignored}.issuperset(names) or any(
+        name in roles.inputs and name not in roles.wanted and not cells.columns[name].filled().all()
+        for name in margins
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedpriv.core.errors import require
-from fedpriv.data.files import MIB, check_charset, files_under, plain_name, read_text
+from fedpriv.data.files import MIB, MIXED, check_charset, files_under, guess_caveat, plain_name, read_decoded
 from fedpriv.data.preprocessing.infer import TaskChoice, TextLength, TokenChoice, VocabularySize
 from fedpriv.data.preprocessing.records import Records, objects
 from fedpriv.data.preprocessing.schema import Schema
@@ -22,7 +22,7 @@ _TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _DOCUMENTS = ("readme", "license", "licence")
 
-TextFormat = Literal["auto", "table", "jsonl", "script", "lines", "document"]
+TextFormat = Literal["auto", "table", "jsonl", "script", "chat", "lines", "document"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class TextFiles(ColumnSource):
     names: tuple[str, ...] = ()
     separator: str | None = None
     charset: str | None = None
+    quotes: bool = True
     pattern: str = "*"
     folders: Literal["users", "classes", "none"] = "users"
     drop_users: tuple[str, ...] = ()
@@ -51,7 +52,7 @@ class TextFiles(ColumnSource):
 
     def records(self, path: Path, schema: Schema | None, labelled: bool) -> Records:
         files, notes = self._files(path)
-        parts, size = [], 0
+        parts, size, caveats = [], 0, list[str]()
         for file in files:
             part = self._read(file, labelled, alone=file == path)
             if file != path and self.folders != "none":
@@ -64,6 +65,7 @@ class TextFiles(ColumnSource):
             )
             parts.append(part.columns)
             notes += part.notes
+            caveats += part.caveats
         texts = [text for part in parts for text in part["text"]]
         if not labelled:
             return Records(texts)
@@ -86,6 +88,7 @@ class TextFiles(ColumnSource):
             ids_from_table=from_table,
             group_name="text" if labels is None else None,
             extra=extra,
+            caveats=tuple(caveats),
         )
         return records if self.unit is None else records.grouped_by(self.unit)
 
@@ -120,24 +123,30 @@ class TextFiles(ColumnSource):
         chosen = {"text": self.text} | ({**self._labels(), "user": self.user} if labelled else {})
         chosen |= self.extra_columns() if labelled else {}
         wanted = {role: column for role, column in chosen.items() if column is not None}
-        kind = self._format(file)
-        if kind == "table":
-            current = self.rules > 1
+        if self._format(file) == "table":
             return text_formats.from_table(
-                file, wanted, self.names, self.separator, self.charset, current and labelled, current
+                file, wanted, self.names, self.separator, self.charset, self.quotes, labelled, self.rules
             )
-        content = read_text(file, MOST_TEXT, self.charset)
-        if kind == "jsonl":
+        found = read_decoded(file, MOST_TEXT, self.charset, mixed=self.rules > 1)
+        texts = self._parsed(found.text, file, wanted, may_be_script=alone and labelled)
+        notes = found.notes(file.name) if found.charset == MIXED else []
+        return Texts(texts.columns, (*notes, *texts.notes), found.caveats() + texts.caveats)
+
+    def _parsed(self, content: str, file: Path, wanted: dict[str, str | int], may_be_script: bool) -> Texts:
+        if (kind := self._format(file)) == "jsonl":
             return text_formats.from_json_lines(content, file, wanted)
         require(
             len(wanted) == 1,
             f"data.format={kind} has no columns for data.label, data.user, data.unit or tiers.column: "
             "remove them or data.format.",
         )
-        if kind == "script" or (kind == "auto" and alone and labelled and text_formats.is_script(content)):
-            return Texts(
-                text_formats.from_script(content).columns, (f"{file.name}: each speaker is a user.",)
-            )
+        if kind in ("script", "chat") or (
+            kind == "auto" and may_be_script and text_formats.is_script(content)
+        ):
+            form = "chat" if kind == "chat" or text_formats.is_chat(content) else "script"
+            caveat = guess_caveat(f"That a file is a {form}", f"set data.format={form}")
+            columns = text_formats.from_script(content, every_line=form == "chat").columns
+            return Texts(columns, (f"{file.name}: each speaker is a user.",), (caveat,) * (form != kind))
         if kind == "document" or (kind == "auto" and self.folders == "classes"):
             return Texts({"text": [content.strip()]})
         return text_formats.from_lines(content)

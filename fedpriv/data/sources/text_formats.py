@@ -21,6 +21,7 @@ class Texts:
 
     columns: dict[str, list[Any]]
     notes: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
 
 
 def from_table(
@@ -29,8 +30,9 @@ def from_table(
     names: tuple[str, ...],
     separator: str | None,
     charset: str | None,
-    by_row: bool,
-    semicolons: bool,
+    quotes: bool,
+    labelled: bool,
+    rules: int,
 ) -> Texts:
     from fedpriv.data.tabular.cells import read_cells
 
@@ -40,11 +42,13 @@ def from_table(
         expected=list(wanted.values()),
         separator=separator,
         charset=charset,
-        by_row=by_row,
-        semicolons=semicolons,
+        by_row=rules > 1 and labelled,
+        semicolons=rules > 1,
+        quotes=quotes,
+        rules=rules,
     )
     columns = {role: table.columns[table.find(name, _setting(role))].texts() for role, name in wanted.items()}
-    return Texts(columns, table.notes)
+    return Texts(columns, table.notes, table.caveats)
 
 
 def from_json_lines(content: str, file: Path, wanted: dict[str, str | int]) -> Texts:
@@ -81,9 +85,8 @@ def from_lines(content: str) -> Texts:
     return Texts({"text": [line for line in content.split("\n") if line.strip()]})
 
 
-def from_script(content: str) -> Texts:
-    """A speech starts at `NAME:` after a blank line, or on any line where most are `NAME: words`."""
-    every_line = _is_chat(content)
+def from_script(content: str, every_line: bool) -> Texts:
+    """A speech starts at `NAME:` after a blank line, or with `every_line` on any line."""
     speakers: list[str] = [""]
     speeches: list[list[str]] = [[]]
     for block in _BLANK_LINE.split(content.strip()):
@@ -99,7 +102,7 @@ def from_script(content: str) -> Texts:
 
 def is_script(content: str) -> bool:
     openings = [block.partition("\n")[0] for block in _BLANK_LINE.split(content[:_SAMPLE].strip())]
-    return _is_chat(content) or (
+    return is_chat(content) or (
         len(openings) > 1 and sum(map(bool, map(_SPEAKER.fullmatch, openings))) > 0.8 * len(openings)
     )
 
@@ -108,6 +111,7 @@ def _setting(role: str) -> str:
     return role if "." in role else f"data.{role}"
 
 
-def _is_chat(content: str) -> bool:
+def is_chat(content: str) -> bool:
+    """Whether most lines are `NAME: words`."""
     starts = [_SPEAKER.fullmatch(line) for line in content[:_SAMPLE].split("\n") if line.strip()]
     return sum(bool(start and start[2]) for start in starts) > len(starts) / 2

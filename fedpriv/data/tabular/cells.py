@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.data.base import RULES
 from fedpriv.data.files import CHARSETS, decode, read_bytes
 from fedpriv.data.tabular import limits
 from fedpriv.data.tabular.delimited import parse_delimited
@@ -47,6 +48,8 @@ class Cells:
     """For each row, its number in its file."""
     separator: str | None = None
     notes: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
+    """As in `Records`."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -91,13 +94,15 @@ def read_cells(
     sheet: str | None = None,
     by_row: bool = True,
     semicolons: bool = True,
+    quotes: bool = True,
+    rules: int = RULES,
 ) -> Cells:
     """A CSV, TSV, Parquet or xlsx file, gzipped or not, told apart by content. Cells are stripped, no more.
 
     `names` name the columns in order, unless the file's header holds those same names. `header` says whether
     there is one (`None`: find out). `expected` are names known to be in it, which help to find it. With
     `by_row`, whether a row below the header is data depends on that row alone. With `semicolons`, one that
-    ends every row is no part of the last cell.
+    ends every row is no part of the last cell. Without `quotes`, quotation marks are always text.
     """
     name = path.name
     data = read_bytes(path, lambda packed, size: limits.check_size(name, packed, size, limits.FILE_BYTES))
@@ -108,6 +113,7 @@ def read_cells(
         f"{name} is an old-style or password-protected Excel file: save it as plain xlsx or CSV.",
     )
     titles: list[str] | None
+    caveats: tuple[str, ...] = ()
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:200]):
         titles, grid = parse_parquet(data, name, by_row)
         rows, notes = np.arange(len(grid.rows)), list(grid.notes)
@@ -115,13 +121,14 @@ def read_cells(
         if data.startswith(b"PK\x03\x04"):
             grid, notes = parse_workbook(data, name, sheet, hints), []
         else:
-            data, notes = _to_utf8(data, name, charset)
-            grid = parse_delimited(data, name, separator, semicolons)
+            data, notes, caveats = _to_utf8(data, name, charset, rules)
+            grid = parse_delimited(data, name, separator, semicolons, quotes, rules)
         layout = find_layout(grid, name, header, hints, given, by_row)
         titles, rows, notes = layout.header, layout.data, [*notes, *grid.notes, *layout.notes]
     columns = _name_columns(grid, rows, name, titles, given, notes, hints if by_row else None)
+    file = np.zeros(len(rows), np.int32)
     return Cells(
-        columns, (name,), np.zeros(len(rows), np.int32), grid.rows[rows], grid.separator, tuple(notes)
+        columns, (name,), file, grid.rows[rows], grid.separator, tuple(notes), caveats + grid.caveats
     )
 
 
@@ -143,21 +150,22 @@ def join_cells(tables: Sequence[Cells]) -> Cells:
         np.concatenate([table.rows for table in tables]),
         first.separator if len({table.separator for table in tables}) == 1 else None,
         _merged_notes(tables),
+        tuple(dict.fromkeys(caveat for table in tables for caveat in table.caveats)),
     )
 
 
-def _to_utf8(data: bytes, name: str, charset: str | None) -> tuple[bytes, list[str]]:
-    """Arrow parses UTF-8. A character set that was only guessed gets a note."""
+def _to_utf8(
+    data: bytes, name: str, charset: str | None, rules: int
+) -> tuple[bytes, list[str], tuple[str, ...]]:
+    """Arrow parses UTF-8. A character set that was only guessed gets a note and a caveat."""
     try:
-        text, used = decode(data, _CHARSETS, charset)
+        found = decode(data, _CHARSETS, charset, mixed=rules > 1)
     except UnicodeError:
         raise InputError(
             f"{name} is not a CSV, TSV, Parquet or xlsx file, or not {charset or 'UTF-8'} text: "
             "save it as one of those, or set data.charset."
         ) from None
-    guessed = charset is None and not used.startswith(("ascii", "utf"))
-    note = f"Check {name}: it is not UTF-8, and was read as {used}. Set data.charset if that is wrong."
-    return text.replace("\0", "").removesuffix("\x1a").encode(), [note] * guessed
+    return found.text.replace("\0", "").removesuffix("\x1a").encode(), found.notes(name), found.caveats()
 
 
 def _merged_notes(tables: Sequence[Cells]) -> tuple[str, ...]:

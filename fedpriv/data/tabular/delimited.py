@@ -11,6 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from fedpriv.core.errors import InputError, require
+from fedpriv.data.base import RULES
+from fedpriv.data.files import guess_caveat
 from fedpriv.data.tabular import limits, terminators
 from fedpriv.data.tabular.grid import Column, Grid, matches
 from fedpriv.data.tabular.libraries import clevercsv, pa, pa_csv
@@ -23,9 +25,20 @@ _SAMPLE_BYTES = 1 << 20
 _SAMPLE_ROWS = 200
 _BLOCK_BYTES = 1 << 24
 _MOST_RAGGED = 100_000
+_OPEN_QUOTE = guess_caveat(
+    "Whether a quotation mark that closes on a later line encloses a cell",
+    "set data.quotes=false if the marks are all text, or else enclose such cells and double the marks inside",
+)
 
 
-def parse_delimited(data: bytes, name: str, separator: str | None = None, semicolons: bool = True) -> Grid:
+def parse_delimited(
+    data: bytes,
+    name: str,
+    separator: str | None = None,
+    semicolons: bool = True,
+    quotes: bool = True,
+    rules: int = RULES,
+) -> Grid:
     """`data` is UTF-8. Only CR and LF end a line. With `semicolons`, one may close each row."""
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', data, re.IGNORECASE):
         separator, data = separator or hint[1].decode(), data[hint.end() :]
@@ -46,18 +59,50 @@ def parse_delimited(data: bytes, name: str, separator: str | None = None, semico
         notes.append(f"{name}: its rows end in a semicolon, which is no part of the last cell.")
     if separator == " ":
         data = _single_spaced(data)
-    quoted = b'"' in data and _quotes_enclose_cells(data, name, separator)
-    if quoted and separator != " " and f'{separator} "'.encode() in data:
-        data = re.sub(rb'( *)("(?:[^"]|"")*")', rb"\2", data)
+    quoted = quotes and b'"' in data and _quotes_enclose_cells(data, name, separator)
+    strays, doubtful = quotes and b'"' in data and not quoted, False
+    if rules == 1:
+        if quoted and separator != " " and f'{separator} "'.encode() in data:
+            data = re.sub(rb'( *)("(?:[^"]|"")*")', rb"\2", data)
+    elif strays or (quoted and b' "' in data):
+        data, doubtful = _requoted(data, separator, well_formed=quoted)
+        quoted = True
     width = _usual_width(data, separator, quoted)[0]
     limits.check_shape(name, lines, width)
     columns, rows, odd = _parse(data, name, separator, quoted, width)
-    if b'"' in data and not quoted:
-        notes.append(f"{name}: quotation marks do not enclose cells, and were read as text.")
+    if strays:
+        notes.append(f"{name}: quotation marks that do not enclose cells were read as text.")
     ragged = {row: len(cells) for row, cells in odd.items() if len(cells) < width or any(cells[width:])}
     if padded := [row for row, cells in odd.items() if row not in ragged and any(cells)]:
         notes.append(f"Check {name}, row {listed(padded, 5)}: extra empty cells at the end were ignored.")
-    return Grid(columns, rows, ragged, separator, tuple(notes))
+    return Grid(columns, rows, ragged, separator, tuple(notes), (_OPEN_QUOTE,) * doubtful)
+
+
+def _requoted(data: bytes, separator: str, well_formed: bool) -> tuple[bytes, bool]:
+    """Each cell that opens with a quotation mark, as Arrow needs it: a mark that does not enclose it is text.
+
+    Unless the file is `well_formed`, a cell spans lines only between tabs, and if it holds none. The flag says
+    whether that left a mark as text which would otherwise have enclosed several lines.
+    """
+    mark = f"\\x{ord(separator):02x}"
+    ends, spaces = f"{mark}\\r\\n", "" if separator == " " else " *+"
+
+    def enclosed(without: str) -> str:
+        return f'"(?:[^"{without}]++|"")*+"{spaces}(?![^{ends}])'
+
+    opening, anything = f"(?<![^{ends}]){spaces}", enclosed("")
+    if well_formed:
+        return re.sub(f"{opening}({anything})".encode(), rb"\1", data), False
+    kept = "|".join(map(enclosed, ["\\r\\n", *[mark] * (separator == "\t")]))
+    doubtful = False
+
+    def rewritten(cell: re.Match[bytes]) -> bytes:
+        nonlocal doubtful
+        doubtful |= cell[2] is not None
+        return cell[1] or b'"' + cell[3].replace(b'"', b'""') + b'"'
+
+    pattern = f'{opening}(?:({kept})|(?=({anything})?)("[^{ends}]*))'
+    return re.sub(pattern.encode(), rewritten, data), doubtful
 
 
 def _single_spaced(data: bytes) -> bytes:
@@ -102,7 +147,7 @@ def _find_separator(data: bytes) -> str:
 
 
 def _quotes_enclose_cells(data: bytes, name: str, separator: str) -> bool:
-    """False where quotes are just text. Arrow would let a stray one swallow the rows after it."""
+    """False where some quotes are just text. Arrow would let a stray one swallow the rows after it."""
     mark = f"\\x{ord(separator):02x}"
     whole = pa.array([data], pa.large_binary())
 

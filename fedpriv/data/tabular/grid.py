@@ -73,6 +73,7 @@ class Grid:
     """Row number → its count of cells, where that is not the count of columns."""
     separator: str | None = None
     notes: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
 
     def row(self, index: int) -> list[str]:
         return [column.text(index) for column in self.columns]

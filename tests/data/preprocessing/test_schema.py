@@ -43,7 +43,7 @@ def schema(tmp_path):
 def test_a_public_schema_decides_everything(file, schema):
     data = load(write(file, ROWS), schema=schema, label=None, user=None, test_fraction=0)
     assert (data.clients.x.tolist(), data.clients.y.tolist()) == (INPUTS[:2], [2, 1])
-    assert (data.clients.population, data.task.class_names, data.caveats) == (2, ("no", "yes", "NA"), ())
+    assert (data.clients.population, data.task.class_names, data.caveats) == (3, ("no", "yes", "NA"), ())
 
 
 def test_a_device_drops_unlabelled_rows_and_a_prediction_keeps_them(file, schema, caplog):

@@ -125,7 +125,7 @@ def test_bad_files_are_refused(tmp_path, monkeypatch, name, content, keys, messa
 def test_shakespeare_by_role():
     data = load_all(path=real("shakespeare/tinyshakespeare.txt.gz"))
     assert said(data.notes, "Dropped 125 of 7,222")
-    assert data.clients.population == 292  # 299 spellings, of which 7 differ from another only in case
+    assert data.clients.population == 302  # Ten of them have only empty speeches.
     keys = {"text": "dialogue", "user": "character", "drop_users": ["[stage direction]"]}
     assert load_all(path=real("shakespeare/plays"), **keys).clients.examples == 15_641
 
