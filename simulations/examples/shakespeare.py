@@ -9,6 +9,7 @@ from harness import Arm, Example, file_in
 def data(folder: Path) -> list[str]:
     return [
         "data=text",
+        "data.format=script",
         f"data.path={file_in(folder, 'tinyshakespeare.txt')}",
         "data.length=32",
         "server=sgd",
