@@ -56,6 +56,8 @@ class LocalModel:
         """Why the model must take one unpadded minibatch at a time, if it must."""
         if takes_varying_batches(self.module):
             return "each minibatch is padded or collated by itself"
+        if isinstance(self.loss, OwnLoss) and self.loss.keeps_state:
+            return "the loss keeps state between calls"
         if self.layout.statistics or any(map(uses_batch_statistics, self.module.modules())):
             return "its norm layers take statistics of the minibatch"
         return (

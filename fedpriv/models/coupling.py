@@ -34,11 +34,11 @@ def loss_couples(loss: OwnLoss, outputs: Tensor, targets: Tensor) -> bool:
         values, other_values = torch.rand(2, *shape, generator=generator) * 0.9 + 0.05
         if trial // 4 % 2:  # logits, and not probabilities
             values, other_values = values.logit(), other_values.logit()
-        labels, other_labels = _made_up_targets(targets, shape, trial, generator)
+        labels, other_labels = made_up_targets(targets, shape, trial, generator)
         kept = slice(trial % 3 % 2, None, 2)
         other_values[kept], other_labels[kept] = values[kept], labels[kept]
         with contextlib.suppress(Exception):  # these values are outside the loss's domain
-            if _differ(
+            if differ(
                 _gradient(loss, values, labels)[kept], _gradient(loss, other_values, other_labels)[kept]
             ):
                 return True
@@ -56,7 +56,7 @@ def model_couples(model: nn.Module, x: Tensor) -> bool:
             kept = slice(trial % 2, None, 2)
             others[kept] = inputs[kept]
             with contextlib.suppress(Exception):
-                if _differ(_outputs(model, inputs)[kept], _outputs(model, others)[kept]):
+                if differ(_outputs(model, inputs)[kept], _outputs(model, others)[kept]):
                     return True
     return False
 
@@ -79,15 +79,13 @@ def _outputs(model: nn.Module, x: Tensor) -> Tensor:
     return outputs
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
+def differ(first: Tensor, second: Tensor) -> bool:
     finite = first.isfinite() & second.isfinite()
     first, second = first[finite], second[finite]
     return bool((first - second).norm() > 1e-5 * first.norm() + 1e-12)
 
 
-def _made_up_targets(
-    like: Tensor, outputs: tuple[int, ...], trial: int, generator: torch.Generator
-) -> Tensor:
+def made_up_targets(like: Tensor, outputs: tuple[int, ...], trial: int, generator: torch.Generator) -> Tensor:
     """Two batches: of flags, of fractions, of whole numbers, or with columns of both of the first kinds."""
     shape = (2, _ROWS, *like.shape[1:])
     fractions, kind = torch.rand(shape, generator=generator), trial % 4

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,8 @@ class OwnLoss:
     function: Callable[[Tensor, Tensor], Tensor]
     whole_batches: bool = False
     """Set where an example has no loss of its own, as under a Cox loss. Each then gets its batch's."""
+    keeps_state: bool = False
+    """Set where a call changes the next one. `torch.vmap` would leave its own tensors in that state."""
 
     @classmethod
     def of(cls, function: Callable[[Tensor, Tensor], Tensor]) -> "OwnLoss":
@@ -163,7 +165,7 @@ def as_in_first_release(loss: Loss) -> Loss:
 
 def as_written(loss: Loss) -> Loss:
     """A loss whose mean over a batch is the number that plain PyTorch would give for that batch."""
-    return OwnLoss(loss.function, whole_batches=True) if isinstance(loss, OwnLoss) else loss
+    return replace(loss, whole_batches=True) if isinstance(loss, OwnLoss) else loss
 
 
 def _applied(function: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Refuses, before round one, a model that cannot be trained privately."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fedpriv.models.buffers import (
 from fedpriv.models.copies import CPU, copied, picklable, seeded, training_copy
 from fedpriv.models.coupling import loss_couples, model_couples
 from fedpriv.models.own_loss import OwnLoss, as_written
+from fedpriv.models.state import loss_keeps_state, model_keeps_state
 
 Example = tuple[np.ndarray, np.ndarray]
 """A small batch of inputs and targets."""
@@ -36,6 +38,11 @@ _TASK_COUPLES = (
 _MODEL_COUPLES = (
     "One example's output depends on the others in its batch, so DP-SGD cannot bound a record's influence: "
     "normalise within each example (GroupNorm, LayerNorm), and set batch_first=True on sequence layers."
+)
+_KEEPS_STATE = (
+    "The {} keeps state from one call to the next, such as a running mean, a step counter or a generator of its own, "
+    "so one client's data would change another's update: work it out from the arguments and the weights alone, and "
+    "draw from torch's global generator."
 )
 
 
@@ -74,7 +81,14 @@ def prepare(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool, priv
         outputs = _check_step(trial, as_written(loss), batch)
         varied = made_up(example, _EXAMPLES + 1)
         batches = [batch, varied] if _runs(trial, as_written(loss), varied) else [batch]
-        _mark_derived(model, _changed(before, trial), [torch.tensor(x) for x, _ in batches])
+        changed = _changed(before, trial)
+        _mark_derived(model, changed, [torch.tensor(x) for x, _ in batches])
+        if private:
+            stateful = model_keeps_state(model, torch.tensor(batches[-1][0]), changed)
+            require(not stateful, _KEEPS_STATE.format("model"))
+        if isinstance(loss, OwnLoss) and loss_keeps_state(loss, outputs, torch.tensor(batch[1])):
+            require(not private, _KEEPS_STATE.format("loss"))
+            return replace(loss, whole_batches=True, keeps_state=True)
         couples = isinstance(loss, OwnLoss) and loss_couples(loss, outputs, torch.tensor(batch[1]))
         if dpsgd:
             require(not (isinstance(loss, OwnLoss) and loss.whole_batches), _TASK_COUPLES)
@@ -83,7 +97,7 @@ def prepare(model: nn.Module, loss: Loss, example: Example, *, dpsgd: bool, priv
                 trial, loss, repeated(example, 1), "DP-SGD needs a batch of one example to work too. "
             )
             require(not model_couples(trial, torch.tensor(repeated(example, 4)[0])), _MODEL_COUPLES)
-        elif couples or (isinstance(loss, OwnLoss) and not _runs(trial, loss, batch)):
+        elif couples or (isinstance(loss, OwnLoss) and _raises(trial, loss, batch)):
             return as_written(loss)
     return loss
 
@@ -133,6 +147,14 @@ def _runs(model: nn.Module, loss: Loss, batch: Example) -> bool:
         return bool(_losses(model, loss, batch).isfinite().all())
     except Exception:
         return False
+
+
+def _raises(model: nn.Module, loss: Loss, batch: Example) -> bool:
+    """A loss that is not finite does not count: that would let one user's values choose the loss's form."""
+    with contextlib.suppress(Exception):
+        _losses(model, loss, batch)
+        return False
+    return True
 
 
 def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "") -> Tensor:

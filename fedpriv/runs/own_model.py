@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from fedpriv.models.copies import seeded, training_copy
 
 _CPU = torch.device("cpu")
 _MOST_TRIALS = 32
+_MORE_ROWS = 4
 _KEEP_VALUES = (
     "View",
     "Reshape",
@@ -47,6 +49,8 @@ class Returned:
     activation: str
     """The last operation, such as `Sigmoid`, `Softmax` or `LogSoftmax`."""
     joined: JoinedOutputs | None
+    lengths: frozenset[int]
+    """The dimensions of `shape` that follow an example's length, and so are private."""
 
 
 def reading_for(model: nn.Module, reading: Reading) -> Reading:
@@ -100,6 +104,16 @@ def fit(model: nn.Module, data: Gathered, loss: Any, key: OutputKey) -> tuple[Ga
     joined = (
         None if isinstance(outputs, Tensor) or not _takes(loss, outputs, y) else JoinedOutputs.of(outputs, 2)
     )
+    shape, label_shape, lengths = tuple(scored.shape[1:]), tuple(y.shape[1:]), frozenset[int]()
+    if typed.packing.varying:
+        found = [(shape, label_shape), *_shapes_by_length(trial, typed, key, joined)]
+        shape, label_shape = max(found, key=lambda each: (len(each[0]), *map(math.prod, each)))
+        lengths = frozenset(
+            at
+            for other, _ in found
+            for at, size in enumerate(other)
+            if len(other) == len(shape) and size != shape[at]
+        )
     several = not isinstance(outputs, Tensor)
     with contextlib.suppress(InputError):  # some add auxiliary outputs in training
         several = several or not isinstance(_outputs(trial.train(), x, typed), Tensor)
@@ -107,7 +121,25 @@ def fit(model: nn.Module, data: Gathered, loss: Any, key: OutputKey) -> tuple[Ga
     if isinstance(outputs, tuple | list) and len(outputs) > 1 and key is None:
         note = "The model returns several outputs, and the first is scored: model_output= chooses another."
         typed = replace(typed, notes=(*typed.notes, note))
-    return typed, Returned(tuple(scored.shape[1:]), tuple(y.shape[1:]), _last_operation(scored), joined)
+    return typed, Returned(shape, label_shape, _last_operation(scored), joined, lengths)
+
+
+def _shapes_by_length(
+    model: nn.Module, data: Gathered, key: OutputKey, joined: JoinedOutputs | None
+) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Of the scored output and of the label, for examples of several lengths."""
+    for row in sorted({*data.extremes[0], *data.shortest, *range(min(_MORE_ROWS, len(data.train.y)))}):
+        try:
+            x, y = _batch(data.train, [row, row])
+            outputs = _outputs(model, x, data)
+        except InputError:  # too short for the model, until it is padded
+            continue
+        require(
+            joined is None or JoinedOutputs.of(outputs, 2) == joined,
+            "The loss takes several outputs, whose shapes change with an example's length: pad the examples to one "
+            "public length, or write the loss for a single output.",
+        )
+        yield tuple(picked(outputs, key).shape[1:]), tuple(y.shape[1:])
 
 
 def _typings(data: Gathered) -> Iterator[Gathered]:

@@ -38,6 +38,10 @@ _TASK_FROM_LABELS = (
     "Whether the task is classification or regression was read from the private labels, outside the "
     "guarantee: give task='classification' or task='regression'."
 )
+_CLASSES_FROM_LENGTH = (
+    "The model has a class for each position, so the number of classes that the run stores is the longest example's "
+    "length, outside the guarantee: pad the examples to one public length."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class _Evidence:
     family: LossFamily
     form: OutputForm
     activation: str
+    lengths: frozenset[int]
+    """The dimensions of `shape` that follow an example's length. One that equals the classes does so by chance."""
 
     @property
     def single(self) -> bool:
@@ -73,11 +79,16 @@ class _Evidence:
 
     @property
     def classes_first(self) -> bool:
-        return len(self.shape) > 1 and self.labels in (self.shape[1:], (1, *self.shape[1:]))
+        fits = len(self.shape) > 1 and self.labels in (self.shape[1:], (1, *self.shape[1:]))
+        return fits and 0 not in self.lengths
 
     @property
     def classes_last(self) -> bool:
-        return len(self.shape) > 1 and self.labels == self.shape[:-1]
+        return len(self.shape) > 1 and self.labels == self.shape[:-1] and not self.ends_in_length
+
+    @property
+    def ends_in_length(self) -> bool:
+        return len(self.shape) - 1 in self.lengths
 
     @property
     def independent(self) -> bool:
@@ -100,7 +111,15 @@ def find_task(
     form = form or _FORMS.get(activation, usual)
     integers, shape = data.train.y.dtype.kind == "i", returned.shape
     seen = _Evidence(
-        shape, returned.label_shape, data.packing.shape, integers, data.label_values, family, form, activation
+        shape,
+        returned.label_shape,
+        data.packing.shape,
+        integers,
+        data.label_values,
+        family,
+        form,
+        activation,
+        returned.lengths,
     )
     if kind is None:
         tagger = type(model).__name__.endswith("ForTokenClassification")
@@ -110,6 +129,8 @@ def find_task(
         data = replace(data, caveats=(*data.caveats, *[_TASK_FROM_LABELS] * by_values))
     if kind == "classification" and rules != 1:
         kind = _kind_of_classes(seen)
+    if kind in ("classification", "next_token") and seen.ends_in_length:
+        data = replace(data, caveats=(*data.caveats, _CLASSES_FROM_LENGTH))
     ids = data.packing.dtype.kind == "i"
     sizes = [layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)]
     task = TaskSpec(
@@ -126,7 +147,7 @@ def find_task(
         )
     _require_numbers(kind, seen, data)
     outputs = task.outputs if kind == "regression" else math.prod(shape)
-    task = replace(task, outputs=1 if data.packing.varying and len(shape) > 1 else outputs)
+    task = replace(task, outputs=1 if seen.lengths or (data.packing.varying and len(shape) > 1) else outputs)
     return replace(task, sigmoid=family == "binary" and form == "logits"), _labels_as(data, np.float32)
 
 
@@ -242,7 +263,9 @@ def _with_classes(task: TaskSpec, data: Gathered, seen: _Evidence, ignored: int)
             f"Each of several labels is 0 or 1, and here they run from {seen.values.min():g} to {seen.values.max():g}: "
             "give a column for each label.",
         )
-        return replace(task, outputs=seen.shape[0] if seen.shape else 1), _labels_as(data, np.float32)
+        return replace(
+            task, outputs=seen.shape[0] if seen.shape and 0 not in seen.lengths else 1
+        ), _labels_as(data, np.float32)
     if task.kind == "classification" and not (seen.single and len(seen.shape) <= 1):
         require(
             seen.alike or seen.family != "none",

@@ -37,6 +37,8 @@ class FirstPass:
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     """Of the first example's inputs, and then of its label. `types` is in the same order."""
     types: list[np.dtype] = field(default_factory=list)
+    mixed: bool = False
+    """Whether an input or the label has whole numbers' type in some examples, and another in others."""
     ragged: dict[int, str] = field(default_factory=dict)
     """For each of those that differ in shape, where that was first seen."""
     inputs: list[list[np.ndarray]] | None = field(default_factory=list)
@@ -45,7 +47,7 @@ class FirstPass:
     """The distinct ones, or of many, enough to show their range and whether they are whole."""
     digests: list[np.ndarray] = field(default_factory=list)
     extremes: dict[tuple[int, str], tuple[float, int]] = field(default_factory=dict)
-    """For each input, the rows where it is lowest, highest and longest."""
+    """For each input, the rows where it is lowest, highest, longest and shortest."""
     _copied: int = 0
     _label_bytes: int = 0
     _size: int = 0
@@ -81,6 +83,9 @@ class FirstPass:
             if index < _REREAD and not self.unseeded and not isinstance(examples, list | Columns):
                 self.unseeded = _digests(*self._example(each, form, index, draws))[0] != self.digests[-1][0]
                 self.random |= self.unseeded
+            if index < _REREAD and self.random:  # under one seed, a random length is the same for all
+                inputs, y = self._example(each, form, index, draws, seed=self.count)
+                self._note_shapes(each.name, [*inputs, y])
         return form
 
     def _form(self, each: ExampleSet, item: Any) -> ExampleForm:
@@ -90,17 +95,17 @@ class FirstPass:
         self.unused.update(map(str, unused))
         return form
 
-    def _item(self, each: ExampleSet, index: int, draws: Draws) -> Any:
-        draws.restart()
+    def _item(self, each: ExampleSet, index: int, draws: Draws, seed: int = 0) -> Any:
+        draws.restart(seed)
         item = fetched(each, index)
         return collated(each, [item]) if each.collate else item
 
     def _example(
-        self, each: ExampleSet, form: ExampleForm, index: int, draws: Draws
+        self, each: ExampleSet, form: ExampleForm, index: int, draws: Draws, seed: int = 0
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """As a batch of one."""
         inputs, y = form.arrays(
-            self._item(each, index, draws), each.name, reconstruct=self.reading.reconstruct
+            self._item(each, index, draws, seed), each.name, reconstruct=self.reading.reconstruct
         )
         if not each.collate:
             return [array[None].copy() for array in inputs], y[None].copy()
@@ -118,15 +123,12 @@ class FirstPass:
     def _add(self, name: str, inputs: list[np.ndarray], y: np.ndarray, *, copy: bool) -> None:
         arrays = [*inputs, y]
         self.shapes = self.shapes or [array.shape[1:] for array in arrays]
+        self.mixed |= any(old != array.dtype for old, array in zip(self.types, arrays, strict=False))
         self.types = [
             max(old, array.dtype, key=lambda kind: "bif".index(kind.kind))
             for old, array in zip(self.types or [array.dtype for array in arrays], arrays, strict=True)
         ]
-        for at, array in enumerate(arrays):
-            if array.shape[1:] != self.shapes[at] and at not in self.ragged:
-                self.ragged[at] = shape_difference(name, at == len(inputs), array.shape[1:], self.shapes[at])
-                if array.ndim - 1 != len(self.shapes[at]):
-                    raise InputError(f"{self.ragged[at]}: give them all one shape, by padding or resizing.")
+        self._note_shapes(name, arrays)
         for at, array in enumerate(inputs):
             self._note_extremes(at, array.reshape(len(array), -1))
         self.digests.append(_digests(inputs, y))
@@ -134,6 +136,15 @@ class FirstPass:
             self.label_values = _telling(np.concatenate([self.label_values, _telling(y.ravel())]))
         self.count += len(y)
         self._keep(inputs, y, copy)
+
+    def _note_shapes(self, name: str, arrays: list[np.ndarray]) -> None:
+        for at, array in enumerate(arrays):
+            if array.shape[1:] != self.shapes[at] and at not in self.ragged:
+                self.ragged[at] = shape_difference(
+                    name, at == len(arrays) - 1, array.shape[1:], self.shapes[at]
+                )
+                if array.ndim - 1 != len(self.shapes[at]):
+                    raise InputError(f"{self.ragged[at]}: give them all one shape, by padding or resizing.")
 
     def _keep(self, inputs: list[np.ndarray], y: np.ndarray, copy: bool) -> None:
         size = sum(array.nbytes for array in (*inputs, y))
@@ -159,6 +170,7 @@ class FirstPass:
             "low": (-float(rows.flat[low]), low),
             "high": (float(rows.flat[high]), high),
             "long": (width, 0),
+            "short": (-width, 0),
         }
         for what, (value, place) in found.items():
             if (at, what) not in self.extremes or value > self.extremes[at, what][0]:

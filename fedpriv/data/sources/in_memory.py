@@ -28,6 +28,14 @@ _SHARED = (
     "Some rows of one data set lie with several clients, so no ε covers those rows or the people behind them."
 )
 _TESTED = "Some training rows are in the test set too, which is treated as public."
+_MIXED = (
+    "The examples mix integers and floats, so their type was read from the private data, outside the guarantee: give "
+    "each input, and the label, one type throughout."
+)
+_STATEFUL = (
+    "A data set gives other examples under the same seed, so one client's reading may change another's, which no ε "
+    "covers: draw from the global generator of torch, NumPy or Python, and keep no state between examples."
+)
 _REPEATS = "distinct row"
 _RAGGED = "That the examples differ in length was read from the private data, outside the guarantee: give padding={}."
 
@@ -73,6 +81,8 @@ class Gathered:
     """As in `FirstPass`, of both sets."""
     extremes: tuple[Sequence[int], Sequence[int]]
     """The rows of each set in which an input is lowest, highest or longest."""
+    shortest: Sequence[int]
+    """The training rows in which an input is shortest."""
 
     def converted(self, convert: Callable[[Examples], Examples]) -> "Gathered":
         return replace(self, train=convert(self.train), test=self.test and convert(self.test))
@@ -160,13 +170,22 @@ def gather(clients: Any, test: Any, rules: int = RULES, reading: Reading | None 
     shared = len(np.unique(origins[firsts])) < len(firsts)
     tested = any(np.isin(each.origins(), origins).any() for each in tests)
     guessed = reading.padding is None and padding is not None
-    extremes = [sorted({row for _, row in each.extremes.values()}) for each in passes]
+    extremes = [
+        sorted({row for (_, what), (_, row) in each.extremes.items() if what != "short"}) for each in passes
+    ]
+    caveats = {
+        _SHARED: shared,
+        _TESTED: tested,
+        _RAGGED.format(padding): guessed,
+        _MIXED: passes[0].mixed,
+        _STATEFUL: passes[0].unseeded,
+    }
     return Gathered(
         replace(train, owners=owners, groups=groups if repeats else None),
         held_out[0] if held_out else None,
         len(ids),
         (*notes, *_notes(passes[0], train, padding)),
-        (_SHARED,) * shared + (_TESTED,) * tested + (_RAGGED.format(padding),) * guessed,
+        tuple(text for text, applies in caveats.items() if applies),
         ids,
         passes[0].form,
         packing,
@@ -174,6 +193,7 @@ def gather(clients: Any, test: Any, rules: int = RULES, reading: Reading | None 
         np.concatenate(passes[0].digests),
         np.concatenate([each.label_values for each in passes]),
         (extremes[0], extremes[-1]),
+        [row for (_, what), (_, row) in passes[0].extremes.items() if what == "short"],
     )
 
 

@@ -80,11 +80,13 @@ class SetReader:
         examples = [self._arrays(key[0], items[key]) for key in wanted]
         form = self.forms[owners[0]]
         assert form is not None
+        # A batch of fixed shape may hold several protected units, so none is padded to another's length.
+        stack = padded if self.packing.varying else lambda arrays, value: np.stack(arrays)
         inputs = [
-            padded([example[0][at] for example in examples], self.padding if is_padded(form, at) else 0)
+            stack([example[0][at] for example in examples], self.padding if is_padded(form, at) else 0)
             for at in range(form.count)
         ]
-        return self.packing.pack(inputs), padded([example[1] for example in examples], NO_TARGET)
+        return self.packing.pack(inputs), stack([example[1] for example in examples], NO_TARGET)
 
     def _arrays(self, owner: int, item: Any) -> tuple[list[np.ndarray], np.ndarray]:
         form = self.forms[owner]
