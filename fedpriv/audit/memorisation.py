@@ -1,7 +1,7 @@
 """The exposure of random sequences planted in a language model's training data (Carlini et al. 2019)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,12 +45,16 @@ class Secrets:
     def planted_in(self, clients: ArrayClients) -> ArrayClients:
         rows = np.repeat(np.arange(len(self.holders)), [COPIES * len(users) for users in self.holders])
         owners = np.repeat(np.arange(clients.population), np.diff(clients.offsets))
-        return ArrayClients.from_owners(
+        planted = ArrayClients.from_owners(
             np.concatenate([clients.x[clients.order], self.x[rows]]),
             np.concatenate([clients.y[clients.order], self.y[rows]]),
             np.concatenate([owners, np.repeat(np.concatenate(self.holders), COPIES)]),
             clients.population,
         )
+        groups = clients.groups
+        if groups is not None:  # Each copy of a secret is a text of its own.
+            groups = np.concatenate([groups[clients.order], -1 - np.arange(len(rows))])
+        return replace(planted, identities=clients.identities, groups=groups)
 
     def exposures(self, workload: Workload, weights: Tensor) -> list[dict[str, Any]]:
         """In bits: log₂ of the number of candidates, less log₂ of the secret's rank among them."""
