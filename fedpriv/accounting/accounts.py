@@ -45,14 +45,14 @@ class Guarantee:
     def method(self) -> str:
         return f"{self.adjacency.replace('_', '-')} adjacency, {self.accountant} accountant"
 
-    @property
-    def terms(self) -> str:
-        observer = self.against or ("the server" if self.observer == "server" else "everyone but the server")
-        return f"{unit_in_words(self)}, against {observer}"
-
     def __str__(self) -> str:
-        text = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {self.terms}"
+        text = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:g} for each {terms_in_words(self)}"
         return text + with_exceptions(len(self.not_covered))
+
+
+def terms_in_words(guarantee: Guarantee) -> str:
+    observer = "the server" if guarantee.observer == "server" else "everyone but the server"
+    return f"{unit_in_words(guarantee)}, against {guarantee.against or observer}"
 
 
 def unit_in_words(guarantee: Guarantee) -> str:

@@ -16,8 +16,8 @@ from fedpriv.planning.plan import Plan
 
 EXPERIMENT = "This is an experiment, not for release: anyone who knows the seed can remove the noise."
 GENERAL_LIMITS = (
-    "The number of clients (under record-level DP, also of records, to one digit), a file's format and its column "
-    "names are treated as public. So is a separate test set, with the scores measured on it.",
+    "The number of clients (under record-level DP, also of records, to one digit), a file's format, its column "
+    "names and the examples' shape are treated as public. So is a separate test set, with the scores measured on it.",
     "Other runs on the same data, tuning included, spend privacy of their own.",
     "Diagnostics, timings, traffic and whether the run failed are outside the guarantee.",
 )

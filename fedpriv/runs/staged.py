@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fedpriv.accounting.accounts import terms_in_words
 from fedpriv.accounting.ledger import Ledger
 from fedpriv.algorithms.dpsgd import unit_count
 from fedpriv.core.errors import InputError, RunError, require
@@ -134,7 +135,7 @@ class StagedRun(Run):
         cost = SchemaCost.model_validate(
             {
                 **{key: getattr(most, key) for key in ("epsilon", "delta", "unit")},
-                "terms": f"{most.terms} ({most.method})",
+                "terms": f"{terms_in_words(most)} ({most.method})",
                 "experiment": self.inference.asked["seed"] is not None,
             }
         )
