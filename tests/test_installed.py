@@ -31,7 +31,9 @@ def test_the_headline_command_from_a_wheel(tmp_path):
         done, connections, outside = traced(command, tmp_path, **variables)
         assert connections > 0 and outside == set()
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.index("ε = 4.00, δ = 1e-05 for each user") < done.stdout.index("round   1/100")
+    assert done.stdout.index("ε = 4.00, δ = 1e-05 for each artificial client") < done.stdout.index(
+        "round   1/100"
+    )
     assert "Ray worker" in done.stdout
     (folder,) = (tmp_path / "runs").iterdir()
     summary = json.loads((folder / "summary.json").read_text())

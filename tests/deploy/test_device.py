@@ -13,7 +13,7 @@ from fedpriv.deploy.device import ledger as device_ledger
 from fedpriv.deploy.device.admission import Installed
 from fedpriv.deploy.device.budget import Cost
 from fedpriv.deploy.device.session import Device
-from fedpriv.planning.settings import SHARED
+from fedpriv.planning.settings import SHARED, SHARED_IF_SET
 from fedpriv.runtimes.flower.declines import Declined
 from fedpriv.secagg import protocol
 from tests.deploy.devices import LOCAL, briefing, composed, costs, device, request
@@ -139,7 +139,7 @@ def test_every_setting_is_the_server_s_or_the_device_s():
     """A new top-level key that changes a client's step must be listed in `SHARED`."""
     own = {"data", "partition", "model", "loss", "metrics", "device", "seed", "runtime", "output", "resume"}
     own |= {"tensorboard", "public", "faults", "eval", "hidden_state"}
-    assert set(composed(())) == own | set(SHARED)
+    assert own | set(SHARED) <= set(composed(())) <= own | {*SHARED, *SHARED_IF_SET}
 
 
 def test_the_owner_s_own_model_is_trained_with_the_owner_s_arguments(tmp_path):

@@ -1,6 +1,7 @@
 """A device whose owner protects groups of rows, such as patients."""
 
 import dataclasses
+import json
 import math
 
 import numpy as np
@@ -30,6 +31,10 @@ def hospital(folder, column, unit):
         plain.installed, settings={**plain.installed.settings, "data": source}, read=lambda _: held
     )
     return Device(folder, Policy(unit=unit, min_cohort=1), installed)
+
+
+def by(column):
+    return json.dumps(json.loads(briefing(*DPSGD)) | {"unit": column})
 
 
 def test_data_unit_makes_a_record_policy_protect_that_unit_and_it_is_kept(tmp_path):
@@ -69,7 +74,9 @@ def test_the_group_is_stored_apart_from_single_records():
 
 def test_a_device_charges_its_own_grouping(tmp_path):
     one = hospital(tmp_path, "patient", "patient")
-    one.step(briefing(*DPSGD)).handle(request())
+    with pytest.raises(Declined, match="different units"):
+        one.step(by(None))
+    one.step(by("patient")).handle(request())
     one.step(briefing(*LOCAL)).handle(request())
     assert {(cost.group, cost.record is None) for cost in costs(tmp_path)} == {
         ("patient", False),
@@ -81,7 +88,7 @@ def test_replies_for_single_rows_leave_no_budget_for_patients(tmp_path):
     hospital(tmp_path, None, "record").step(briefing(*DPSGD)).handle(request())
     for column, code in (("patient", "budget"), (None, "unit"), ("visit", "unit")):
         with pytest.raises(Declined) as refusal:
-            hospital(tmp_path, column, "patient").step(briefing(*DPSGD)).handle(request(2))
+            hospital(tmp_path, column, "patient").step(by(column)).handle(request(2))
         assert refusal.value.code == code
 
 

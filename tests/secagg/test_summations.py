@@ -18,7 +18,9 @@ def test_the_protocol_gives_the_simulated_model_bit_for_bit(tmp_path, mode):
     assert any(row["answered"] < row["sampled"] for row in real.folder.lines("diagnostics.jsonl"))
     assert real.summary["abandoned_rounds"] == 0
     assert torch.equal(real.weights, simulated.weights)
-    assert real.summary["guarantees"] == simulated.summary["guarantees"]
+    # The protocol shows clients their cohort, so a secret sample does not hold against them.
+    against = {"against": "everyone but the server and the clients"} if mode == "central" else {}
+    assert real.summary["guarantees"] == [each | against for each in simulated.summary["guarantees"]]
     if mode == "central":  # the protocol's traffic would give away the size of a secret sample
         assert real.summary["bytes_up"] is None
     else:

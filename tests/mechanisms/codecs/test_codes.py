@@ -239,6 +239,6 @@ def test_a_run_chooses_the_public_file_that_is_like_its_clients_data(tmp_path):
     run = simulate(tmp_path / "run", *settings, "codec.sets=3", base=base)
     last = run.folder.lines("metrics.jsonl")[-1]
     assert last["subspace_distance_1"] < last["subspace_distance_2"] < last["subspace_distance_0"]
-    assert last["public_set"] == 1 and last["accuracy"] > 0.6
+    assert last["public_set"] == 1 and run.workload.score(run.weights)["accuracy"] > 0.6
     with pytest.raises(InputError, match="holds 3"):
         planned(tmp_path / "other", *settings, "codec.sets=2", base=base)
