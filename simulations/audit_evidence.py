@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.audit import bounds, page
-from fedpriv.audit.options import Attack, Options
+from fedpriv.audit.options import Attack, AuditSettings
 from fedpriv.audit.suite import Audit, audit
 from fedpriv.config.compose import as_override, compose
 from fedpriv.report import figures
@@ -38,7 +38,7 @@ def settings(overrides: str, *more: str, seed: int = 0) -> dict[str, Any]:
 
 
 def attacked(attack: Attack, values: dict[str, Any]) -> Audit:
-    return audit(values, Options(attacks=(attack,)), compose)
+    return audit(values, AuditSettings(attacks=(attack,)), compose)
 
 
 def estimate(given: argparse.Namespace) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def cost(given: argparse.Namespace) -> dict[str, Any]:
         ):
             InProcess().execute(run, Unwatched())
         one_run = time.process_time() - started
-    done = audit(values, Options(), compose)
+    done = audit(values, AuditSettings(), compose)
     whole = time.process_time() - started - one_run
     return {"run_seconds": one_run, "audit_seconds": whole, "training_runs": done.findings["training_runs"]}
 

@@ -170,7 +170,8 @@ def _check_step(model: nn.Module, loss: Loss, batch: Example, context: str = "")
         failure = f"{context}{whose} loss fails on the model's outputs, {shape}, and targets of shape {tuple(y.shape)}"
         remedy = "make the model return one tensor with an output for each class or target"
         require(isinstance(outputs, Tensor), f"{failure}: {remedy}.")
-        with explained(failure, f"{remedy}, and the loss a tensor" if isinstance(loss, OwnLoss) else remedy):
+        own = "give a loss that takes (outputs, targets) of these shapes, and returns a tensor"
+        with explained(failure, own if isinstance(loss, OwnLoss) else remedy):
             losses = loss(outputs, y)
         require(
             isinstance(losses, Tensor) and losses.shape == (len(x),),

@@ -132,7 +132,7 @@ def find_form(item: Any, name: str, reading: Reading) -> tuple[ExampleForm, list
 def as_array(values: Any, name: str, *, keep_bool: bool = False) -> np.ndarray:
     """float32, or int64 for whole numbers."""
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
+        values = values.detach().cpu().to_dense()
         values = (values.float() if values.is_floating_point() else values).numpy()
     array = _numbers(values)
     require(
@@ -148,7 +148,7 @@ def as_array(values: Any, name: str, *, keep_bool: bool = False) -> np.ndarray:
         array = array.astype(np.float32, copy=False)
     require(
         bool(np.isfinite(array).all()),
-        f"{name} holds NaN or infinity: fill those values, or drop their rows.",
+        f"{name} holds None, NaN or infinity: fill those values, or drop their rows.",
     )
     return array
 

@@ -5,6 +5,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedpriv.core.errors import InputError
 from fedpriv.core.task import TaskSpec
+from fedpriv.data.sources.example_form import as_array
 from fedpriv.data.sources.in_memory import gather
 from tests.data.helpers import of_client, request, said, sizes
 
@@ -85,6 +86,7 @@ def test_a_partition_splits_one_data_set():
         ([(X, Y[:5])], "a row for every example"),
         ([(X, Y), (X[:, :1], Y)], r"inputs of clients\[1\] have shape \[1\]"),
         ([(X / 0, Y)], "NaN or infinity"),
+        ([[(X[0], 1), (X[1], None)]], "holds None"),
         ([(X[:2], ["cat", "dog"])], "other than numbers"),
         ([[{"x": 1}]], "which of them is the label"),
         ([[1, 2, 3]], "not a pair"),
@@ -96,3 +98,9 @@ def test_a_partition_splits_one_data_set():
 def test_refusals(clients, words):
     with pytest.raises(InputError, match=words):
         gather(clients, None)
+
+
+def test_sparse_inputs_are_read_as_their_values():
+    x = torch.eye(4)
+    array = as_array(x.to_sparse(), "clients[0]")
+    assert np.array_equal(array, x.numpy())
