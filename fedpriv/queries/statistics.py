@@ -57,8 +57,8 @@ class StatisticsQuery(Query):
     def __init__(self, spec: Statistics, denominator: float, noise_std: float) -> None:
         self._spec, self._parts = spec, spec.parts
         self._denominator, self._noise_std = denominator, noise_std
-        self._read: Any = None
-        self._answers: Answers | None = None
+        self._read: tuple[Any, Answers | None] = None, None
+        """The latest records and their answers. Threads share it, so it is replaced whole."""
 
     @property
     def description(self) -> str:
@@ -76,15 +76,17 @@ class StatisticsQuery(Query):
 
             width = sum(part.size for part in self._parts)
             return Computed(SparseUpdates(sparse.csr_array((len(block.sizes), width))))
-        if self._read is not block.x:
-            self._read, self._answers = block.x, None
+        records: Any = block.x
+        read, answers = self._read
+        if read is not records:
+            answers = None
             with contextlib.suppress(Exception):
-                self._answers = self._answers_of(block.x)
-        if self._answers is not None:
-            return Computed(SparseUpdates(self._answers.vectors(block.sizes, block.rows)))
+                answers = self._answers_of(records)
+            self._read = records, answers
+        if answers is not None:
+            return Computed(SparseUpdates(answers.vectors(block.sizes, block.rows)))
         # Some cell cannot be read as the server asks. That must fail no unit but the one that holds it.
         held, rows = np.unique(block.rows, return_inverse=True)
-        records: Any = block.x
         own = self._answers_of(records.where(np.isin(np.arange(len(records)), held)))
         return Computed(SparseUpdates(own.vectors(block.sizes, rows)))
 
