@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -73,3 +74,18 @@ def survivors(processes, patience=30):
     while (processes := list(filter(running, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
     return processes
+
+
+@contextlib.contextmanager
+def interrupted_after(rounds):
+    """The run inside must get that far, and is then stopped as by Ctrl-C."""
+    step = Run.step
+
+    def stopping(self, transport):
+        if self.ledger.rounds == rounds:
+            raise KeyboardInterrupt
+        return step(self, transport)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Run, "step", stopping)
+        yield

@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 import fedpriv
 from fedpriv import InputError
 from fedpriv.cli import main
-from fedpriv.runs.run import Run
+from tests.support import interrupted_after
 
 X = torch.randn(800, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] + X[:, 1] > 0).long()
@@ -78,17 +78,11 @@ def test_rows_outside_a_subset_have_no_effect(tmp_path, reports):
     assert reports == [tmp_path / "a", tmp_path / "b"]
 
 
-def test_an_interrupted_run_resumes_to_the_same_model(tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_to_the_same_model(tmp_path, capsys):
     keys = {"privacy": "central", "loss": nn.CrossEntropyLoss()}
-    unbroken, step = run(tmp_path / "a", **keys), Run.step
+    unbroken = run(tmp_path / "a", **keys)
 
-    def stopping(self, transport):
-        if self.ledger.rounds == 2:
-            raise KeyboardInterrupt
-        return step(self, transport)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Run, "step", stopping)
+    with interrupted_after(2):
         run(tmp_path / "b", **keys)
     assert main(["simulate", f"resume={tmp_path / 'b'}"]) == 2
     assert "started from Python" in capsys.readouterr().err

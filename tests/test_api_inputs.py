@@ -18,6 +18,7 @@ from fedpriv import InputError
 from fedpriv.data.sources import first_pass
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.runs.run import Run
+from tests.support import interrupted_after
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, WARD = torch.randn(240, 4, generator=GENERATOR), torch.randint(3, (240,), generator=GENERATOR)
@@ -258,17 +259,11 @@ def test_transforms_are_fresh_each_epoch_and_independent_of_other_clients(tmp_pa
     assert len(first & draws(tmp_path / "b", {"al": 0, "bo": 10})) >= 6
 
 
-def test_a_run_with_random_transforms_resumes_to_the_same_model(tmp_path, monkeypatch):
-    model, clients, step = nn.Linear(4, 2), [noisy([], 0), noisy([], 6)], Run.step
+def test_a_run_with_random_transforms_resumes_to_the_same_model(tmp_path):
+    model, clients = nn.Linear(4, 2), [noisy([], 0), noisy([], 6)]
     unbroken = run(tmp_path / "a", model, clients, rounds=4)
 
-    def stopping(self, transport):
-        if self.ledger.rounds == 2:
-            raise KeyboardInterrupt
-        return step(self, transport)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Run, "step", stopping)
+    with interrupted_after(2):
         run(tmp_path / "b", model, clients, rounds=4)
     with pytest.raises(InputError, match="data has changed"):
         fedpriv.run(model, [clients[0], noisy([], 7)], resume=tmp_path / "b", verbose=False)

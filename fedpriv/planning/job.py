@@ -264,10 +264,18 @@ def make_job(
     )
 
 
+def training_entry() -> dict[str, Any]:
+    return {"name": TRAINING, "query": {"name": TRAINING}}
+
+
+def phase_entries(settings: Settings) -> list[dict[str, Any]]:
+    return settings.values.get("phases") or [training_entry()]
+
+
 def _listed(
     settings: Settings, inputs: Mapping[str, Mapping[str, Any]]
 ) -> tuple[list[PhaseSettings], list[QuerySpec], int]:
-    entries = settings.values.get("phases") or [{"name": TRAINING, "query": {"name": TRAINING}}]
+    entries = phase_entries(settings)
     require(len(entries) <= MOST_PHASES, f"A job has at most {MOST_PHASES} phases.")
     phases = [parse(PhaseSettings, entry, "phases") for entry in entries]
     specs = [QUERIES.build({**inputs.get(phase.name, {}), **phase.query}) for phase in phases]

@@ -12,7 +12,7 @@ from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import InputError
 from fedpriv.data import statistics
 from fedpriv.data.statistics.questions import Json
-from fedpriv.planning.job import MOST_ASKED
+from fedpriv.planning.job import MOST_ASKED, training_entry
 from fedpriv.planning.planner import sized
 from fedpriv.planning.settings import Settings
 
@@ -93,7 +93,7 @@ def begin(
     if describes:
         del phases[-1]["budget_share"]
     else:
-        phases.append({"name": "training", "query": {"name": "training"}})
+        phases.append(training_entry())
     changes: Json = {"phases": phases, "client": population, "privacy.delta": whole.privacy.delta}
     if settings.values["data"].get("infer"):
         changes["data.infer"] = "private"

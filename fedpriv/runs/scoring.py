@@ -12,7 +12,7 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.core.task import TaskSpec
 from fedpriv.data.base import ArrayClients, Clients, FederatedData
 from fedpriv.data.local_hold_out import label_unit
-from fedpriv.planning.job import Job, noise_scale
+from fedpriv.planning.job import Job, noise_scale, phase_entries
 from fedpriv.planning.settings import Settings
 from fedpriv.queries.evaluation import usable
 
@@ -57,7 +57,7 @@ def with_evaluation(
     own_metrics: bool,
 ) -> Job:
     """The job of these settings, with an evaluation phase if they call for one."""
-    phases = settings.values.get("phases") or [{"name": "training", "query": {"name": "training"}}]
+    phases = phase_entries(settings)
     choice, on_devices = settings.eval.scores, held is not None and held.records is None
     if any(phase.get("held_out") for phase in phases) or settings.values.get("rules") == 1:
         return plan(settings)
@@ -123,7 +123,7 @@ def _phases(settings: Settings, held: HeldOut) -> list[dict[str, Any]]:
     """Units that never train have the budget to themselves, less any statistics that read them."""
     unit = settings.privacy.unit or "user"
     # Which records a client keeps out follows from the schema. If that was released, one filter must hold both sides.
-    adaptive = settings.eval.on == "clients" and len(settings.values.get("phases") or ()) > 1
+    adaptive = settings.eval.on == "clients" and len(phase_entries(settings)) > 1
     apart = not held.shared or (
         unit == "record" and (not adaptive or bool(settings.values.get("filter_order")))
     )
