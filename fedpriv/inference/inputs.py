@@ -13,7 +13,8 @@ from fedpriv.data.base import ImageSource
 from fedpriv.data.files import existing, files_under, plain_name
 from fedpriv.data.preprocessing.encode import encode_locally
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.schema import FORMAT, Schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.sources.example_form import as_array
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.data.sources.images import image_files

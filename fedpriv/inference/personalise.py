@@ -16,7 +16,7 @@ from fedpriv.core.errors import InputError, require
 from fedpriv.core.randomness import PublicStream, SecretStream
 from fedpriv.core.vectors import Layout
 from fedpriv.data.base import ArrayClients, Clients, Examples, FederatedData
-from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.sources.synthetic import SyntheticClients
 from fedpriv.engines.select import make_trainer
 from fedpriv.inference.stored import TRUST, StoredRun

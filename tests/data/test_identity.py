@@ -13,7 +13,7 @@ from fedpriv.algorithms.minibatches import shuffled_epochs
 from fedpriv.core.errors import InputError
 from fedpriv.core.randomness import PublicStream
 from fedpriv.core.task import TaskSpec
-from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.sources.in_memory import gather
 from fedpriv.mechanisms.personal_budgets import Tiers
 from fedpriv.runs.own_workload import Interface, OwnWorkload

@@ -13,7 +13,8 @@ from fedpriv.core.task import TaskKind
 from fedpriv.data.base import RULES
 from fedpriv.data.preprocessing import tokens
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.schema import FORMAT, Schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.preprocessing.targets import mask_values
 from fedpriv.data.preprocessing.tokens import TokenUnit
 from fedpriv.data.tabular import limits

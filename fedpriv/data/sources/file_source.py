@@ -15,11 +15,12 @@ from fedpriv.data import legacy
 from fedpriv.data.base import RULES, DataRequest, Examples, FederatedData, Partition
 from fedpriv.data.files import existing, train_and_test
 from fedpriv.data.placement import Units, place
-from fedpriv.data.preprocessing.declared import INFERRED_TABLE, cost_caveats
 from fedpriv.data.preprocessing.encode import encode, encode_locally
 from fedpriv.data.preprocessing.infer import InferenceOptions, Inferred, infer
 from fedpriv.data.preprocessing.records import Records
-from fedpriv.data.preprocessing.schema import Schema, parse_schema, read_schema
+from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.preprocessing.schema_caveats import INFERRED_TABLE, cost_caveats
+from fedpriv.data.preprocessing.schema_files import parse_schema, read_schema
 from fedpriv.data.preprocessing.task_check import check_task
 from fedpriv.data.record_identity import units_of
 from fedpriv.data.sources.prepared import PreparedRecords

@@ -5,7 +5,8 @@ import string
 from typing import Any
 
 from fedpriv.core.errors import InputError, RunError
-from fedpriv.data.preprocessing.schema import BINS, FORMAT, Schema, parse_schema
+from fedpriv.data.preprocessing.schema import BINS, FORMAT, Schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.statistics import ranges
 from fedpriv.data.statistics.questions import CANDIDATES, Json, states
 from fedpriv.data.tabular.words import natural_order

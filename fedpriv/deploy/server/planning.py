@@ -12,12 +12,12 @@ from fedpriv.config.compose import key_of
 from fedpriv.config.launch import settings_for
 from fedpriv.core.capabilities import Capability
 from fedpriv.core.errors import require
-from fedpriv.core.task import TaskSpec
 from fedpriv.data import statistics
 from fedpriv.data.base import ArrayClients, ClientBlock, FederatedData
 from fedpriv.data.facts import DataFacts
-from fedpriv.data.preprocessing.declared import declared_caveats, declared_task
 from fedpriv.data.preprocessing.schema import Schema
+from fedpriv.data.preprocessing.schema_caveats import INFERRED_TABLE, cost_caveats
+from fedpriv.data.preprocessing.schema_files import read_schema
 from fedpriv.data.sources.file_source import FileSource
 from fedpriv.deploy.blank import blank_example
 from fedpriv.planning.settings import Settings
@@ -108,13 +108,14 @@ def for_population(values: Mapping[str, Any], population: int) -> Settings:
 def server_workload(settings: Settings) -> Workload:
     """`data` names what the server itself holds: a public sample and test set, or just a schema."""
     source, settings = settings.values["data"], settings.changed({"local_hold_out": None})
-    caveats = tuple(declared_caveats(source))
-    if source.get("path") or not source.get("schema") or source["name"] == "hub":
+    schema = read_schema(source["schema"], source["name"]) if source.get("schema") else None
+    caveats = () if schema is None else (*cost_caveats(schema), *[INFERRED_TABLE] * schema.inferred)
+    if source.get("path") or schema is None or source["name"] == "hub":
         data = dataclasses.replace(
             load_data(settings.changed({"client": None})), caveats=(_SERVER_DATA, *caveats)
         )
         return load_workload(settings, dataclasses.replace(data, private_held_out=False, artificial=False))
-    return _blank_workload(settings, *declared_task(source), caveats)
+    return _blank_workload(settings, schema, caveats)
 
 
 def deployed_run(settings: Settings, destination: Destination, names: Sequence[str]) -> Run:
@@ -143,7 +144,7 @@ def deployed_run(settings: Settings, destination: Destination, names: Sequence[s
 
     def workload(planned: Settings, schema: Schema | None) -> Workload:
         assert schema is not None
-        blank = _blank_workload(planned.changed({"local_hold_out": None}), schema.task_spec, schema.as_json())
+        blank = _blank_workload(planned.changed({"local_hold_out": None}), schema)
         return _on_devices(planned, blank, _remote(planned, names, None))
 
     data = _on_devices(settings, stand_in(settings, clients), clients).data
@@ -166,12 +167,11 @@ def run_on_devices(
     return Run(settings, workload, _with_names(destination, names))
 
 
-def _blank_workload(
-    settings: Settings, task: TaskSpec, schema: dict[str, Any], caveats: tuple[str, ...] = ()
-) -> Workload:
+def _blank_workload(settings: Settings, schema: Schema, caveats: tuple[str, ...] = ()) -> Workload:
+    task = schema.task_spec
     x, y = blank_example(task)
     blank = ArrayClients.from_owners(x, y, np.zeros(len(x), np.int64), 1)
-    return load_workload(settings, FederatedData(blank, None, task, caveats=caveats, schema=schema))
+    return load_workload(settings, FederatedData(blank, None, task, caveats=caveats, schema=schema.as_json()))
 
 
 def _remote(settings: Settings, names: Sequence[str], typical: float | None) -> Remote:

@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from fedpriv.core.errors import InputError
 from fedpriv.data.preprocessing.encode import encode, fitting
-from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.tabular.parsers import parse_dates, parse_numbers
 from fedpriv.data.user_ids import released_user_keys, user_keys
 from tests.data import helpers

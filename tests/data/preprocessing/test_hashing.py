@@ -4,7 +4,7 @@ from fedpriv.core.errors import InputError
 from fedpriv.data.preprocessing.encode import encode
 from fedpriv.data.preprocessing.hashing import bucket
 from fedpriv.data.preprocessing.records import Records, objects
-from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.preprocessing.table_records import python_records
 from tests.data.tables import source, write
 

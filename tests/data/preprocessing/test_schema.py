@@ -12,7 +12,7 @@ from fedpriv.data import SOURCES
 from fedpriv.data.base import DataRequest
 from fedpriv.data.partitions import NaturalOrDirichlet
 from fedpriv.data.preprocessing.encode import encode
-from fedpriv.data.preprocessing.schema import parse_schema
+from fedpriv.data.preprocessing.schema_files import parse_schema
 from fedpriv.data.preprocessing.table_records import python_records
 from tests.data.tables import HEADER, changed, clean_rows, load, result, source, write
 

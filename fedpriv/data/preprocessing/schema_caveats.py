@@ -1,10 +1,8 @@
-"""What a given schema declares: its task, and what it has cost."""
+"""What a given schema has cost, in the words of `not_covered`."""
 
 import math
-from typing import Any
 
-from fedpriv.core.task import TaskSpec
-from fedpriv.data.preprocessing.schema import Schema, read_schema
+from fedpriv.data.preprocessing.schema import Schema
 
 INFERRED_TABLE = (
     "The table's schema (columns, ranges, scales, categories and classes) was inferred from private rows "
@@ -14,20 +12,6 @@ _SEEDED = (
     "The schema comes from the statistics of a seeded experiment, which has no guarantee: whoever knows its seed "
     "can remove the noise."
 )
-
-
-def declared_task(source: dict[str, Any]) -> tuple[TaskSpec, dict[str, Any]]:
-    """From the `data` settings: the task, and the schema as JSON."""
-    schema = read_schema(source["schema"], source["name"])
-    return schema.task_spec, schema.as_json()
-
-
-def declared_caveats(source: dict[str, Any]) -> list[str]:
-    """Of the schema that the `data` settings give, if any."""
-    if not source.get("schema"):
-        return []
-    schema = read_schema(source["schema"], source["name"])
-    return [*cost_caveats(schema), *[INFERRED_TABLE] * schema.inferred]
 
 
 def cost_caveats(schema: Schema) -> list[str]:
